@@ -1,0 +1,122 @@
+"""The operator's policy, as frozen values. `gateway` reads them from YAML."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+# vLLM's own defaults on small GPUs. It publishes neither, so a pool without them assumes these.
+ASSUMED_MAX_NUM_SEQS = 256
+ASSUMED_MAX_NUM_BATCHED_TOKENS = 2048
+
+DEFAULT_QUEUE_TIMEOUT_S = 30.0
+DEFAULT_MIN_SHARE = 0.1
+# A background route's defaults: it waits for hours and leaves half of every replica free.
+BACKGROUND_QUEUE_TIMEOUT_S = 6 * 3600.0
+BACKGROUND_MAX_BACKEND_SHARE = 0.5
+
+
+class Order(StrEnum):
+    CHEAPEST = "cheapest"
+    FIFO = "fifo"
+
+
+class Mode(StrEnum):
+    ENFORCE = "enforce"
+    OBSERVE = "observe"  # forward at once, and record what enforcing would have done
+
+
+@dataclass(frozen=True, slots=True)
+class Slo:
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    itl_s: float | None = None
+
+    def is_met(self, ttft_s: float | None, total_s: float, output_tokens: float) -> bool:
+        """Judge a whole answer. With no first token to time, the two targets are added up."""
+        ttft_limit_s = math.inf if self.ttft_s is None else self.ttft_s
+        tpot_limit_s = math.inf if self.tpot_s is None else self.tpot_s
+        if ttft_s is None:
+            return total_s <= ttft_limit_s + (tpot_limit_s * output_tokens if output_tokens else 0)
+        gaps = output_tokens - 1
+        return ttft_s <= ttft_limit_s and (gaps < 1 or total_s - ttft_s <= tpot_limit_s * gaps)
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """An inclusive range of token counts."""
+
+    least: int = 0
+    most: int | None = None
+
+    def holds(self, tokens: int) -> bool:
+        return self.least <= tokens and (self.most is None or tokens <= self.most)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """Every condition must hold. An empty set allows anything."""
+
+    prompt_tokens: Bounds = Bounds()
+    uncached_tokens: Bounds = Bounds()  # the prompt less its likely cached prefix
+    total_tokens: Bounds = Bounds()  # the prompt plus the output it asks for
+    models: frozenset[str] = frozenset()  # an alias, or the model it stands for
+    paths: frozenset[str] = frozenset()
+    tenants: frozenset[str] = frozenset()
+    # Lower-case name to allowed values. With no values, the header only has to be present.
+    headers: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    objectives: frozenset[str] = frozenset()  # named by a trusted edge
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    name: str
+    backends: tuple[str, ...]  # as configured; discovery may turn one into many
+    max_num_seqs: int | None = None  # per engine; None when the operator did not say
+    max_num_batched_tokens: int | None = None
+    max_prefill_backlog_tokens: int | None = None  # None means two steps' worth
+    # Overrides of what the backends report.
+    models: tuple[str, ...] = ()
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    prefix_affinity: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    name: str
+    pools: Mapping[str, float]  # pool name to its weight in the split; usually just one
+    match: Match = field(default_factory=Match)
+    borrow: tuple[str, ...] = ()
+    slo: Slo = Slo()
+    priority: int = 0  # higher starts sooner
+    queue_timeout_s: float = DEFAULT_QUEUE_TIMEOUT_S
+    min_share: float = DEFAULT_MIN_SHARE
+    order: Order = Order.CHEAPEST
+    background: bool = False  # yields to every other route, whatever the priorities
+    max_backend_share: float = 1.0  # of each replica's slots and KV
+    max_concurrency: int | None = None  # running requests; more wait
+    max_queued: int | None = None  # waiting requests; more are shed
+    mode: Mode | None = None  # None follows the policy's
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    name: str
+    weight: float = 1.0
+    tokens_per_minute: int | None = None
+    requests_per_minute: int | None = None
+    max_concurrency: int | None = None  # waiting and running requests; more are rate limited
+    routes: frozenset[str] = frozenset()  # empty allows all
+    models: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    pools: Mapping[str, Pool]
+    routes: tuple[Route, ...]  # the first match wins
+    tenants: Mapping[str, Tenant] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a client's name to the served model
+    mode: Mode = Mode.ENFORCE
+    max_queued: int = 10_000
+    max_queued_bytes: int = 512 * 2**20

@@ -1,0 +1,30 @@
+"""What a backend says about itself. None always means unknown, never zero."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    """What changes only when the backend restarts or loads an adapter."""
+
+    models: frozenset[str] = frozenset()
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None  # summed over engines
+    block_tokens: int = 16
+    engines: int = 1  # data-parallel ranks
+    prefix_caching: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLoad:
+    """One scrape, summed over engines. The `_total` fields count from the engine's start."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None  # 0 to 1, the mean over engines
+    steps_total: float | None = None  # only the steps that emitted a token
+    generated_tokens_total: float | None = None
+    prompt_tokens_total: float | None = None  # booked whole at the first token, cached ones too
+    prefix_queries_total: float | None = None  # in tokens
+    prefix_hits_total: float | None = None
+    preemptions_total: float | None = None

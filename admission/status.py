@@ -1,0 +1,83 @@
+"""Read-only pictures of admission's state, for metrics, the dashboard and other gateways."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from admission.policy import Mode
+from admission.request import Gate
+
+
+class NoticeKind(StrEnum):
+    TPOT_UNREACHABLE = "tpot_unreachable"
+    TTFT_UNREACHABLE = "ttft_unreachable"
+    ITL_UNREACHABLE = "itl_unreachable"
+    ASSUMED_LIMIT_BINDS = "assumed_limit_binds"
+    FEWER_SLOTS = "fewer_slots"
+    GATEWAY_LAG = "gateway_lag"
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that holds now and that the operator should act on."""
+
+    kind: NoticeKind
+    subject: str  # the route, pool or backend that it is about
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class BackendStatus:
+    name: str
+    pool: str
+    available: bool  # healthy, as far as admission was told
+    draining: bool  # by an operator, or because it left the pool
+    requests: int
+    slots_used: int
+    slots_limit: int
+    backlog_tokens: int
+    backlog_limit_tokens: int
+    kv_tokens: int  # the ledger's figure for now
+    kv_peak_tokens: int  # and its projection
+    kv_limit_tokens: int | None
+    decode_step_s: float  # learned, at the present batch
+    prefill_tokens_per_s: float  # learned
+    ttft_margin_s: float
+    tpot_in_force_s: float | None
+    load_age_s: float | None  # since the last scrape that could be believed; None if never
+    engine_running: int | None
+    engine_waiting: int | None
+    engine_kv_usage: float | None
+    preemptions_total: float | None
+    cache_hit_rate: float | None  # recent, by the engine's counters
+
+
+@dataclass(frozen=True, slots=True)
+class RouteStatus:
+    name: str
+    mode: Mode
+    waiting: int
+    waiting_bytes: int
+    late: int  # of those waiting
+    running: int
+    oldest_wait_s: float
+    gate: Gate | None  # what holds its queue back, while it has one
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    name: str
+    backends: int
+    available: int
+    # Recent demand on this pool, shed requests included, in replicas run right at their limit.
+    demand_replicas: float
+    gate: Gate | None  # what has held most requests back lately
+
+
+@dataclass(frozen=True, slots=True)
+class TenantStatus:
+    name: str
+    weight: float
+    waiting: int
+    running: int
+    gpu_seconds_total: float
+    tokens_total: int

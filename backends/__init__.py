@@ -1,0 +1,1 @@
+"""Talks to the outside: vLLM's wire formats and metrics, connections, health and Redis."""

@@ -1,0 +1,1 @@
+"""Experiments: the simulated replica, workloads, and simulate, bench, tune and plan."""

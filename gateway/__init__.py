@@ -1,0 +1,1 @@
+"""The program: command line, configuration, HTTP front, relay, admin API and dashboard."""
