@@ -1,0 +1,238 @@
+"""Watches one backend: reads what it says about itself, and gathers the evidence for its health.
+
+The fleet's one timer calls `tick`, which starts whichever checks are due. Each kind of check has
+at most one call in flight, so a backend that hangs holds a few sockets and delays nobody.
+"""
+
+import asyncio
+import errno
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
+from admission.backend import Backend
+from admission.controller import Controller
+
+from admission.signals import BackendInfo, EngineLoad
+from backends.health import (
+    Failure,
+    Health,
+    HealthSettings,
+    HealthState,
+    Liveness,
+    ProbeResult,
+    Work,
+)
+from backends.probe import probe
+from backends.scrape import Models, read_metrics, read_models
+from backends.upstream import Fault, Reply, Upstream, UpstreamError
+
+LIVENESS_INTERVAL_S = 2.0  # under vLLM's 5 s keep-alive, so the connection is reused
+EJECTED_LIVENESS_INTERVAL_S = 0.5  # with a probe and a re-read, a return takes under 3 s
+MODELS_INTERVAL_S = 5.0  # how soon a new adapter is routable
+FETCH_TIMEOUT_S = 2.0  # a scrape takes vLLM about 14 ms; a late one is too stale to use
+REREAD_TIMEOUT_S = 1.0  # how long a return or a start waits for metrics that may never come
+METRICS_BELIEVED_S = 6.0  # after a good scrape, for this long we can expect to see progress
+
+log = logging.getLogger("weir.health")
+
+_Check = Callable[[], Coroutine[Any, Any, object]]
+_NO_WORK = Work()
+_LOCAL_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
+
+def is_local_shortage(error: UpstreamError) -> bool:
+    """Whether a connection failed for want of something here, which is not the backend's fault."""
+    return getattr(error.__cause__, "errno", None) in _LOCAL_SHORTAGES
+
+
+class Monitor:
+    def __init__(
+        self,
+        controller: Controller,
+        backend: Backend,
+        upstream: Upstream,
+        settings: HealthSettings,
+        on_change: Callable[[], None],
+        on_eject: Callable[[Backend], None],
+    ) -> None:
+        self.backend = backend
+        self.upstream = upstream
+        self.health = Health(settings, time.monotonic())
+        self.models = Models({})
+        self._controller = controller
+        self._on_change = on_change
+        self._on_eject = on_eject
+        self._cache = BackendInfo()
+        self._info: BackendInfo | None = None
+        self._load: EngineLoad | None = None
+        self._load_at = -math.inf
+        self._events = backend.events
+        self._answering = True
+        self._reported = (HealthState.STARTING, False)
+        self._tasks: dict[_Check, asyncio.Task[object]] = {}
+        self._started_at: dict[_Check, float] = {}
+        self._start(self._meet)
+
+    def tick(self, now: float) -> None:
+        health = self.health
+        if health.state is HealthState.STARTING:
+            return
+        if self.backend.events != self._events:
+            self._events = self.backend.events
+            health.note_progress()
+        health.tick(self._work(now), now)
+        self._report(now)
+
+        if health.available:
+            self._start_every(LIVENESS_INTERVAL_S, self._check_liveness, now)
+            self._start_every(MODELS_INTERVAL_S, self._read_models, now)
+        else:
+            self._start_every(EJECTED_LIVENESS_INTERVAL_S, self._check_liveness, now)
+        if health.available or self._answering:
+            self._start_every(self.backend.scrape_interval_s, self._scrape, now)
+        if health.wants_probe(now) and (health.available or self._answering):
+            self._start(self._probe)
+
+    def note_failure(self, failure: Failure) -> None:
+        now = time.monotonic()
+        self.health.note_failure(failure, now)
+        self._report(now)
+
+    def stop(self) -> list[asyncio.Task[object]]:
+        """Cancel the checks in flight, and return them for a caller that wants to wait."""
+        for task in self._tasks.values():
+            task.cancel()
+        return list(self._tasks.values())
+
+    def _work(self, now: float) -> Work:
+        backend = self.backend
+        if not backend.requests:
+            return _NO_WORK
+        return Work(
+            owed=backend.sequences > backend.paused_sequences,
+            visible=backend.streams > 0 or now - self._load_at < METRICS_BELIEVED_S,
+            full=backend.sequences >= backend.slots_limit,
+            prefill_s=backend.prefill_owed_s(now),
+        )
+
+    def _start_every(self, interval_s: float, check: _Check, now: float) -> None:
+        if check not in self._started_at:
+            # Spread the backends out, or all of their checks would land on one tick for ever.
+            self._started_at[check] = now - random.random() * interval_s
+        if now - self._started_at[check] >= interval_s and check not in self._tasks:
+            self._started_at[check] = now
+            self._start(check)
+
+    def _start(self, check: _Check) -> None:
+        if check not in self._tasks:
+            self._tasks[check] = task = asyncio.create_task(check())
+            task.add_done_callback(lambda _: self._tasks.pop(check))
+
+    async def _meet(self) -> None:
+        _, listed, _ = await asyncio.gather(
+            self._check_liveness(), self._read_models(), self._scrape(REREAD_TIMEOUT_S)
+        )
+        now = time.monotonic()
+        self.health.note_first_contact(self._answering or listed, now)
+        self._report(now)
+
+    async def _check_liveness(self) -> None:
+        reply = await self._get("/health", FETCH_TIMEOUT_S)
+        if reply is None:
+            liveness = Liveness.SILENT
+        else:
+            liveness = Liveness.FAILING if reply.status >= 500 else Liveness.PASSING
+        if reply is not None and not self._answering and not self.health.available:
+            # A probe sent to a host that has since restarted would wait out its whole timeout.
+            if stale := self._tasks.get(self._probe):
+                stale.cancel()
+        self._answering = reply is not None
+        now = time.monotonic()
+        self.health.note_liveness(liveness, now)
+        self._report(now)
+
+    async def _read_models(self) -> bool:
+        """Whether it answered. Without its key the models stay unknown, and it takes any."""
+        reply = await self._get("/v1/models", FETCH_TIMEOUT_S)
+        if reply is None:
+            return False
+        if reply.status == 200:
+            self.models = read_models(reply.body) or self.models
+            self._describe()
+        return True
+
+    async def _scrape(self, timeout_s: float = FETCH_TIMEOUT_S) -> None:
+        reply = await self._get("/metrics", timeout_s)
+        if reply is None or reply.status != 200:
+            return
+        metrics = read_metrics(reply.body)
+        if metrics.cache is not None and metrics.cache != self._cache:
+            self._cache = metrics.cache
+            self._describe()
+        if metrics.load is None:
+            return
+        if self._load is not None and metrics.load != self._load:
+            self.health.note_progress()
+        self._load, self._load_at = metrics.load, time.monotonic()
+        self._controller.observe_load(self.backend, metrics.load, self._load_at)
+        self._on_change()
+
+    async def _probe(self) -> None:
+        timeout_s = self.health.settings.stall_timeout_s
+        if self.health.available:
+            result = await probe(self.upstream, self.models.base, timeout_s)
+        else:  # it may have restarted, with another model or another cache size
+            await self._read_models()
+            result = await probe(self.upstream, self.models.base, timeout_s)
+            if result in (ProbeResult.PASSED, ProbeResult.IMPOSSIBLE):
+                await self._scrape(REREAD_TIMEOUT_S)
+        now = time.monotonic()
+        self.health.note_probe(result, now)
+        self._report(now)
+
+    async def _get(self, path: str, timeout_s: float) -> Reply | None:
+        try:
+            return await self.upstream.fetch("GET", path, timeout_s=timeout_s)
+        except UpstreamError as error:
+            if error.fault is Fault.CONNECT and not is_local_shortage(error):
+                self.note_failure(Failure.CONNECT)
+            return None
+
+    def _describe(self) -> None:
+        if not self.health.available:
+            return
+        models = self.models
+        info = replace(
+            self._cache, models=frozenset(models.cards), max_model_len=models.max_model_len
+        )
+        if info != self._info:
+            self._info = info
+            self._controller.describe(self.backend, info, time.monotonic())
+            self._on_change()
+
+    def _report(self, now: float) -> None:
+        """Pass on any change in health."""
+        health = self.health
+        before, was_frozen = self._reported
+        if (health.state, health.frozen) == self._reported:
+            return
+        self._reported = (health.state, health.frozen)
+        name = self.backend.name
+        if health.state is not HealthState.EJECTED:
+            if before is HealthState.EJECTED:
+                log.info("backend %s is back", name)
+            if before in (HealthState.STARTING, HealthState.EJECTED):
+                self._describe()
+                self._controller.set_available(self.backend, True, now)
+        elif before is not HealthState.EJECTED:
+            log.warning("backend %s is ejected: %s", name, health.status.reason)
+            self._controller.set_available(self.backend, False, now)
+            self._on_eject(self.backend)
+        elif health.frozen and not was_frozen:
+            self._on_eject(self.backend)
+        self._on_change()
