@@ -1,0 +1,5 @@
+"""Mistakes in a configuration."""
+
+
+class ConfigError(Exception):
+    pass
