@@ -18,7 +18,7 @@ MAX_ADDRESSES = 4096
 
 Resolver = Callable[[str], Awaitable[list[str]]]  # raises OSError when there is no answer
 
-log = logging.getLogger("weir.discovery")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -56,16 +56,12 @@ class DnsSource:
             self.addresses = await self._look_up()
         except (OSError, UnicodeError) as error:
             if self.error is None:
-                log.warning(
-                    "cannot resolve %s (%s); keeping its %d known addresses",
-                    self.source,
-                    _cause(error),
-                    len(self.addresses),
-                )
+                details = {"source": self.source, "reason": _cause(error)}
+                log.warning("discovery failed; keeping the last known addresses", extra=details)
             self.error = _cause(error)
         else:
             if self.error is not None:
-                log.info("%s resolves again", self.source)
+                log.info("discovery works again", extra={"source": self.source})
             self.error = None
         self.asked = True
         return self.addresses != before

@@ -25,7 +25,7 @@ from backends.upstream import Upstream
 
 TICK_S = 0.1  # fine enough for the fastest scrapes; a tick costs about 2 us a backend
 
-log = logging.getLogger("weir.fleet")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +137,7 @@ class Fleet:
 
     def follow_drain(self, name: str, draining: bool) -> None:
         if draining != (name in self.drained):
-            log.info("backend %s is %s", name, "draining" if draining else "no longer draining")
+            log.info("backend drained" if draining else "backend put back", extra={"backend": name})
             self.drained ^= {name}
         if member := self._members.get(name):
             self._controller.set_draining(member.monitor.backend, draining, time.monotonic())
@@ -217,7 +217,7 @@ class Fleet:
         self._members[backend.name] = _Member(monitor, address, pool)
 
     def _remove(self, name: str, now: float) -> None:
-        log.info("backend %s has left its pool, and is being drained", name)
+        log.info("backend left its pool and is being drained", extra={"backend": name})
         self._leaving[name] = member = self._members.pop(name)
         member.monitor.stop()
         self._controller.remove_backend(member.monitor.backend, now)

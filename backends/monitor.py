@@ -38,7 +38,7 @@ FETCH_TIMEOUT_S = 2.0  # a scrape takes vLLM about 14 ms; a late one is too stal
 REREAD_TIMEOUT_S = 1.0  # how long a return or a start waits for metrics that may never come
 METRICS_BELIEVED_S = 6.0  # after a good scrape, for this long we can expect to see progress
 
-log = logging.getLogger("weir.health")
+log = logging.getLogger(__name__)
 
 _Check = Callable[[], Coroutine[Any, Any, object]]
 _NO_WORK = Work()
@@ -147,10 +147,10 @@ class Monitor:
             liveness = Liveness.SILENT
         else:
             liveness = Liveness.FAILING if reply.status >= 500 else Liveness.PASSING
-        if reply is not None and not self._answering and not self.health.available:
+        answers_again = reply is not None and not self._answering
+        if answers_again and not self.health.available and self._probe in self._tasks:
             # A probe sent to a host that has since restarted would wait out its whole timeout.
-            if stale := self._tasks.get(self._probe):
-                stale.cancel()
+            self._tasks[self._probe].cancel()
         self._answering = reply is not None
         now = time.monotonic()
         self.health.note_liveness(liveness, now)
@@ -225,12 +225,12 @@ class Monitor:
         name = self.backend.name
         if health.state is not HealthState.EJECTED:
             if before is HealthState.EJECTED:
-                log.info("backend %s is back", name)
+                log.info("backend is back", extra={"backend": name})
             if before in (HealthState.STARTING, HealthState.EJECTED):
                 self._describe()
                 self._controller.set_available(self.backend, True, now)
         elif before is not HealthState.EJECTED:
-            log.warning("backend %s is ejected: %s", name, health.status.reason)
+            log.warning("backend ejected", extra={"backend": name, "reason": health.status.reason})
             self._controller.set_available(self.backend, False, now)
             self._on_eject(self.backend)
         elif health.frozen and not was_frozen:
