@@ -103,7 +103,7 @@ class TimerWorker(WorkerBase):
             return EMPTY_MODEL_RUNNER_OUTPUT
 
         cached = step.scheduled_cached_reqs
-        computed = dict(zip(cached.req_ids, cached.num_computed_tokens))
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for req in step.scheduled_new_reqs:  # new, or resumed after preemption
             computed[req.req_id] = req.num_computed_tokens
             self.sequences[req.req_id] = Sequence(

@@ -1,0 +1,37 @@
+"""The series of vLLM's /metrics page that describe load and capacity."""
+
+import json
+
+from capacity.replica.driver import Driver
+from capacity.replica.settings import BLOCK_TOKENS
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def metrics_page(driver: Driver) -> bytes:
+    load, settings = driver.load, driver.settings
+    labels = f'engine="0",model_name={json.dumps(settings.model, ensure_ascii=False)}'
+    values = {
+        "vllm:num_requests_running": load.running,
+        "vllm:num_requests_waiting": load.waiting,
+        "vllm:kv_cache_usage_perc": load.kv_usage,
+        "vllm:prefix_cache_queries_total": load.prefix_queries_total,
+        "vllm:prefix_cache_hits_total": load.prefix_hits_total,
+        "vllm:num_preemptions_total": load.preemptions_total,
+        "vllm:prompt_tokens_total": load.prompt_tokens_total,
+        "vllm:generation_tokens_total": load.generated_tokens_total,
+        "vllm:iteration_tokens_total_count": load.steps_total,
+        "simulated:peak_sequences": driver.peak_sequences,  # running and waiting, since the start
+    }
+    lines = [f"{name}{{{labels}}} {float(value or 0)}" for name, value in values.items()]
+    cache = {
+        "block_size": BLOCK_TOKENS,
+        "enable_prefix_caching": settings.prefix_caching,
+        "engine": 0,
+        "kv_cache_size_tokens": settings.kv_cache_tokens,
+        "num_gpu_blocks": settings.kv_cache_tokens // BLOCK_TOKENS,
+        "sliding_window": None,
+    }
+    cache_labels = ",".join(f'{name}="{value}"' for name, value in cache.items())
+    lines.append(f"vllm:cache_config_info{{{cache_labels}}} 1.0\n")
+    return "\n".join(lines).encode()
