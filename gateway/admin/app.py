@@ -1,0 +1,208 @@
+"""The admin port's routes. Handlers are coroutines, because they read the event loop's state."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from admission.policy import Mode, Policy
+from gateway.admin.guard import Guard
+from gateway.telemetry import metrics
+from gateway.telemetry.history import KEPT_POINTS, STEP_S
+from gateway.telemetry.snapshot import take_snapshot
+
+if TYPE_CHECKING:
+    from gateway.app import Gateway
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 4096
+BODY_TIMEOUT_S = 10.0
+DEFAULT_DECISIONS = 50
+MAX_DECISIONS = 1000
+
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+        " connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
+        " require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_ASSET_FOLDERS = (files("gateway.admin") / "dashboard", files("capacity") / "vendor" / "uplot")
+
+Handler = Callable[[Request], Awaitable[Response]]
+Order = TypeVar("Order")
+
+
+class DrainOrder(msgspec.Struct, forbid_unknown_fields=True):
+    backend: str
+
+
+class ModeOrder(msgspec.Struct, forbid_unknown_fields=True):
+    mode: Mode | None  # None follows the policy again
+
+
+def admin_app(gateway: "Gateway") -> Starlette:
+    admin = _Admin(gateway)
+    reads = {
+        "/": admin.asset,
+        "/assets/{name}": admin.asset,
+        "/metrics": admin.metrics,
+        "/api/status": admin.status,
+        "/api/history": admin.history,
+        "/api/decisions": admin.decisions,
+        "/api/policy": admin.policy,
+    }
+    changes = {"/api/drain": admin.drain, "/api/undrain": admin.undrain, "/api/mode": admin.mode}
+    routes = [Route(path, admin.guarded(handler)) for path, handler in reads.items()]
+    routes += [
+        Route(path, admin.guarded(handler), methods=["POST"]) for path, handler in changes.items()
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _error})
+
+
+class _Admin:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway = gateway
+        # A reload can change the token, but not the socket.
+        self._on_loopback = gateway.settings.admin_listen.is_loopback
+        self._assets = {
+            file.name: file
+            for folder in _ASSET_FOLDERS
+            for file in folder.iterdir()
+            if PurePath(file.name).suffix in _MEDIA_TYPES
+        }
+
+    def guarded(self, handler: Handler) -> Handler:
+        async def endpoint(request: Request) -> Response:
+            guard = Guard(self._on_loopback, self._gateway.settings.admin_token)
+            guard.check_read(request.headers)
+            if request.method == "POST":
+                guard.check_change(request.headers)
+            return await handler(request)
+
+        return endpoint
+
+    async def asset(self, request: Request) -> Response:
+        name = request.path_params.get("name", "index.html")
+        if name not in self._assets:
+            raise HTTPException(404)
+        media_type = _MEDIA_TYPES[PurePath(name).suffix]
+        return Response(self._assets[name].read_bytes(), 200, _HEADERS, media_type)
+
+    async def metrics(self, request: Request) -> Response:
+        telemetry = self._gateway.telemetry
+        telemetry.tally.follow(self._gateway.controller.policy)
+        page = metrics.collect(take_snapshot(self._gateway, time.monotonic()), telemetry)
+        # Rendering is most of the work. In a thread, it takes turns with the streams.
+        return Response(await asyncio.to_thread(page.render), 200, _HEADERS, metrics.CONTENT_TYPE)
+
+    async def status(self, request: Request) -> Response:
+        return _json(take_snapshot(self._gateway, time.monotonic()))
+
+    async def history(self, request: Request) -> Response:
+        points = self._gateway.telemetry.history.points_after(_number(request, "after", 0))
+        return _json({"step_s": STEP_S, "kept_points": KEPT_POINTS, "points": points})
+
+    async def decisions(self, request: Request) -> Response:
+        decisions = self._gateway.telemetry.decisions.search(
+            text=request.query_params.get("q", "").strip(),
+            problems_only=request.query_params.get("problems") in ("1", "true"),
+            limit=min(_number(request, "limit", DEFAULT_DECISIONS), MAX_DECISIONS),
+        )
+        return _json({"decisions": decisions})
+
+    async def policy(self, request: Request) -> Response:
+        return _json(_without_secrets(self._gateway.controller.policy))
+
+    async def drain(self, request: Request) -> Response:
+        return await self._set_draining(request, True)
+
+    async def undrain(self, request: Request) -> Response:
+        return await self._set_draining(request, False)
+
+    async def _set_draining(self, request: Request, draining: bool) -> Response:
+        name = (await _order(request, DrainOrder)).backend
+        if not self._gateway.fleet.drain(name, draining):
+            raise HTTPException(404, f"No backend is named {name}. /api/status lists them.")
+        _audit(request, "drain" if draining else "undrain", name)
+        backend = self._gateway.controller.backends.get(name)
+        requests = len(backend.requests) if backend else 0
+        return _json({"backend": name, "drained": draining, "requests": requests})
+
+    async def mode(self, request: Request) -> Response:
+        mode = (await _order(request, ModeOrder)).mode
+        self._gateway.controller.set_mode(mode, time.monotonic())
+        self._gateway.dispatcher.wake()
+        _audit(request, "mode", mode or "policy")
+        return _json({"mode_override": mode})
+
+
+def _without_secrets(policy: Policy) -> Policy:
+    """Keys are not part of a policy, but a route may match on a header that holds one."""
+    routes = []
+    for route in policy.routes:
+        headers = {
+            name: frozenset({"(hidden)"}) if values else values
+            for name, values in route.match.headers.items()
+        }
+        routes.append(replace(route, match=replace(route.match, headers=headers)))
+    return replace(policy, routes=tuple(routes))
+
+
+def _audit(request: Request, action: str, target: str) -> None:
+    client = request.client.host if request.client else None
+    log.info("admin call", extra={"action": action, "target": target, "client": client})
+
+
+def _number(request: Request, name: str, default: int) -> int:
+    text = request.query_params.get(name, str(default))
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise HTTPException(400, f"{name} must be a whole number, 0 or more.")
+    return int(text)
+
+
+async def _order(request: Request, kind: type[Order]) -> Order:
+    body = b""
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"The body is over {MAX_BODY_BYTES} bytes.")
+        return msgspec.json.decode(body, type=kind)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, "The body did not arrive.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise HTTPException(400, f"The body is not valid: {error}") from None
+
+
+def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    body = msgspec.json.encode(value)
+    return Response(body, status, _HEADERS | (headers or {}), "application/json")
+
+
+async def _error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return _json({"error": error.detail}, error.status_code, dict(error.headers or {}))

@@ -1,0 +1,1 @@
+"""What the gateway says about itself: logs, metrics, history, decisions and a diagnosis."""

@@ -1,0 +1,250 @@
+"""Turns a status into sentences: what is wrong, what causes it, and what to do."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from admission.policy import Mode
+from admission.request import Gate, Outcome
+from backends.health import HealthState
+from gateway.telemetry.history import Traffic
+from gateway.telemetry.status import BackendView, Finding, PoolView, RouteView, Severity, Status
+
+# Shares of recent requests. Weir aims to keep 95% of what it serves within target.
+NOTABLE_SHED_SHARE = 0.01
+NOTABLE_MISSED_SHARE = 0.05
+CRITICAL_SHARE = 0.1
+# Scrapes lag the ledger, so engines count as idle only when they hold far less than was sent.
+IDLE_ENGINE_SHARE = 0.25
+LEAST_SEQUENCES_TO_COMPARE = 8  # a backend
+NAMES_SHOWN = 3
+
+
+class Cause(NamedTuple):
+    name: str
+    remedy: str
+    replicas_help: bool = True
+
+
+_PREFILL = Cause(
+    "prefill", "raise max_num_batched_tokens, or give long prompts a pool of their own"
+)
+_DECODE = Cause("decode speed", "loosen the TPOT target")
+_CAUSES = {
+    Gate.SLOTS: Cause("sequence slots", "raise max_num_seqs, in vLLM and in the pool"),
+    Gate.TOKEN_BUDGET: _PREFILL,
+    Gate.TTFT: _PREFILL,
+    Gate.PACING: Cause("prefill, which is paced to keep TPOT", _DECODE.remedy),
+    Gate.TPOT: Cause("prefill, which is paced to keep TPOT", _DECODE.remedy),
+    Gate.DECODE_STEP: _DECODE,
+    Gate.KV: Cause("KV cache", "shorten contexts, or give the cache more memory or fp8 precision"),
+    Gate.QUEUE: Cause("the size of its queue", "raise max_queued"),
+    Gate.YIELDED: Cause("other routes' traffic", "raise the route's priority or min_share"),
+    Gate.ROUTE_LIMIT: Cause(
+        "a route's own limit", "raise the route's max_concurrency or its share of a backend", False
+    ),
+    Gate.GATEWAY: Cause("the gateway's own CPU, not the GPUs", "run more gateways", False),
+}
+_NOT_THE_GPU = Cause(
+    "something other than the GPUs, since its engines are idle while requests wait",
+    "check the CPU of vLLM's API process and of this gateway, and the network between them",
+    False,
+)
+
+
+def diagnose(status: Status) -> list[Finding]:
+    """The most urgent first. Within a severity, what requests suffer comes before its causes."""
+    findings = [
+        *(finding for pool in status.pools for finding in _pool(status, pool)),
+        *_failures(status),
+        *_backends(status.backends),
+        *_tenants(status),
+        *(Finding(Severity.WARNING, _sentence(notice.message)) for notice in status.notices),
+        *_gateway(status),
+        *_observed(status),
+    ]
+    if all(finding.severity is Severity.INFO for finding in findings):
+        findings.append(_all_clear(status))
+    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
+
+
+def _all_clear(status: Status) -> Finding:
+    traffic = status.traffic
+    if traffic.completed:
+        if not any(_has_target(route) for route in status.routes):
+            advice = "No route has latency targets, so only the three gates apply."
+            return Finding(Severity.OK, "Requests are being served.", advice)
+        share = _percent(traffic.in_target / traffic.completed)
+        return Finding(Severity.OK, f"Targets are being met: {share} of answers are within them.")
+    if any(route.running or route.waiting for route in status.routes):
+        return Finding(Severity.OK, "Requests are in flight, and none has completed lately.")
+    if traffic.outcomes:
+        outcome = max(traffic.outcomes, key=traffic.outcomes.__getitem__)
+        summary = f"No recent request has completed. Most ended as {outcome}."
+        return Finding(Severity.WARNING, summary, "Recent decisions give the reason for each.")
+    return Finding(Severity.OK, "Idle: no recent requests.")
+
+
+def _has_target(route: RouteView) -> bool:
+    return route.slo.ttft_s is not None or route.slo.tpot_s is not None
+
+
+def _pool(status: Status, pool: PoolView) -> Iterator[Finding]:
+    backends = [backend for backend in status.backends if backend.pool == pool.name]
+    serving = [backend for backend in backends if backend.available and not backend.draining]
+    if not serving:
+        yield _pool_is_out(pool, backends)
+        return
+    routes = [route for route in status.routes if pool.name in route.pools]
+    lacking = pool.replicas_wanted - len(serving)
+    shed_share = _overload_sheds(pool.traffic) / max(pool.traffic.offered, 1)
+    missed = pool.traffic.completed - pool.traffic.in_target
+    missed_share = missed / max(pool.traffic.completed, 1)
+    symptoms = []
+    if shed_share >= NOTABLE_SHED_SHARE:
+        shed_routes = _names([route.name for route in routes if _overload_sheds(route.traffic)])
+        whose = f" ({shed_routes})" if shed_routes and len(status.routes) > 1 else ""
+        symptoms.append(f"shedding {_percent(shed_share)} of its requests{whose}")
+    if missed_share > NOTABLE_MISSED_SHARE:
+        symptoms.append(f"missing targets on {_percent(missed_share)} of its answers")
+    if not symptoms and (overdue := [route for route in routes if route.late]):
+        count = _count(sum(route.late for route in overdue), "request")
+        symptoms.append(f"holding {count} past the TTFT target")
+    if symptoms:
+        is_critical = max(shed_share, missed_share) >= CRITICAL_SHARE
+        cause = _cause(pool, routes, serving)
+        summary = f"Pool {pool.name} is {' and '.join(symptoms)}."
+        if cause is not None:
+            summary += f" It is bound by {cause.name}."
+        advice = _advice(cause, lacking, pool, routes)
+        yield Finding(Severity.CRITICAL if is_critical else Severity.WARNING, summary, advice)
+    elif lacking > 0 and pool.traffic.offered:
+        summary = f"Pool {pool.name} has less headroom than its margins call for."
+        advice = f"It wants {pool.replicas_wanted} replicas and has {len(serving)}."
+        yield Finding(Severity.INFO, summary, advice)
+
+
+def _pool_is_out(pool: PoolView, backends: list[BackendView]) -> Finding:
+    summary = f"Pool {pool.name} has no backend that takes traffic."
+    if not backends:
+        return Finding(Severity.CRITICAL, summary, "Discovery has found no address for it.")
+    if all(backend.draining for backend in backends):
+        return Finding(Severity.CRITICAL, summary, "All of them are drained: put one back.")
+    if all(backend.health is HealthState.STARTING for backend in backends):
+        return Finding(Severity.WARNING, summary, "None of them has answered yet.")
+    return Finding(Severity.CRITICAL, summary, "Check that vLLM is running and can be reached.")
+
+
+def _overload_sheds(traffic: Traffic) -> int:
+    """A tenant over its quota says nothing about capacity."""
+    return traffic.shed - traffic.outcomes.get(Outcome.RATE_LIMITED, 0)
+
+
+def _cause(pool: PoolView, routes: list[RouteView], serving: list[BackendView]) -> Cause | None:
+    if pool.gate is not Gate.GATEWAY and any(route.waiting for route in routes):
+        seen = [each for each in serving if not each.stale and each.engine_running is not None]
+        sent = sum(each.slots_used for each in seen)
+        held = sum((each.engine_running or 0) + (each.engine_waiting or 0) for each in seen)
+        if sent >= LEAST_SEQUENCES_TO_COMPARE * len(seen) and held < IDLE_ENGINE_SHARE * sent:
+            return _NOT_THE_GPU
+    gates = [pool.gate, *(route.gate for route in routes)]
+    return next((_CAUSES[gate] for gate in gates if gate in _CAUSES), None)
+
+
+def _advice(cause: Cause | None, lacking: int, pool: PoolView, routes: list[RouteView]) -> str:
+    if cause is not None and not cause.replicas_help:
+        return _sentence(cause.remedy)
+    if routes and all(route.mode is Mode.OBSERVE for route in routes):
+        return "Its routes are only observed, so nothing protects their targets: enforce them."
+    remedies = [] if cause is None else [cause.remedy]
+    if lacking > 0:
+        remedies.insert(0, f"add {_count(lacking, 'replica')} (it wants {pool.replicas_wanted})")
+    if cause is None and lacking <= 0:
+        return "No gate is holding requests back: look for a slow backend or a target out of reach."
+    return _sentence(", or ".join(remedies))
+
+
+def _failures(status: Status) -> Iterator[Finding]:
+    ended = sum(status.traffic.outcomes.values())
+    share = status.traffic.failed / max(ended, 1)
+    if share >= NOTABLE_SHED_SHARE:
+        severity = Severity.CRITICAL if share >= CRITICAL_SHARE else Severity.WARNING
+        routes = _names([route.name for route in status.routes if route.traffic.failed])
+        summary = f"{_percent(share)} of requests fail on a backend or find none"
+        advice = "Recent decisions name the backend of each."
+        yield Finding(severity, f"{summary} ({routes})." if routes else f"{summary}.", advice)
+
+
+def _backends(backends: list[BackendView]) -> Iterator[Finding]:
+    expected = [each for each in backends if not each.draining]
+    if ejected := [each for each in expected if each.health is HealthState.EJECTED]:
+        reasons = _names(sorted({each.health_reason for each in ejected}))
+        advice = "A backend returns by itself once a probe succeeds."
+        yield Finding(Severity.WARNING, f"{_subject(ejected)} ejected: {reasons}.", advice)
+    if stale := [each for each in expected if each.stale and each.health is HealthState.HEALTHY]:
+        advice = "Traffic flows on Weir's own ledger, uncorrected. Check that /metrics answers."
+        yield Finding(Severity.WARNING, f"{_subject(stale)} giving no fresh metrics.", advice)
+    if drained := [each for each in backends if each.drained]:
+        left = sum(each.requests for each in drained)
+        state = f"draining, with {_count(left, 'request')} left" if left else "drained"
+        yield Finding(Severity.INFO, f"{_subject(drained)} {state}.")
+
+
+def _subject(backends: list[BackendView]) -> str:
+    names = _names([backend.name for backend in backends])
+    return f"Backend {names} is" if len(backends) == 1 else f"Backends {names} are"
+
+
+def _tenants(status: Status) -> Iterator[Finding]:
+    limited = {
+        tenant.name: tenant.traffic.outcomes[Outcome.RATE_LIMITED]
+        for tenant in status.tenants
+        if Outcome.RATE_LIMITED in tenant.traffic.outcomes
+    }
+    if limited:
+        names = _names(sorted(limited, key=limited.__getitem__, reverse=True))
+        subject = f"Tenant {names} is" if len(limited) == 1 else f"Tenants {names} are"
+        summary = f"{subject} over quota: {_count(sum(limited.values()), 'request')} refused."
+        yield Finding(Severity.WARNING, summary, "More replicas would not help. Raise the quota.")
+
+
+def _gateway(status: Status) -> Iterator[Finding]:
+    if status.cluster is not None and not status.cluster.connected:
+        advice = "This gateway keeps to its last share of the fleet, and rejoins by itself."
+        yield Finding(Severity.WARNING, "Redis cannot be reached.", advice)
+    for source, error in status.discovery_errors.items():
+        summary = _sentence(f"Discovery of {source} is failing: {error}")
+        yield Finding(Severity.WARNING, summary, "The last known backends stay in use.")
+    if status.reload is not None and status.reload.error:
+        summary = "The last reload was refused, so the old policy is still in force."
+        yield Finding(Severity.WARNING, summary, status.reload.error)
+    if status.reload is not None and status.reload.needs_restart:
+        names = _names(status.reload.needs_restart)
+        yield Finding(Severity.INFO, f"The change to {names} takes effect only after a restart.")
+
+
+def _observed(status: Status) -> Iterator[Finding]:
+    routes = [route for route in status.routes if route.mode is Mode.OBSERVE]
+    if routes:
+        queued = sum(route.would.get("queued", 0) for route in routes)
+        shed = sum(sum(route.would.values()) for route in routes) - queued
+        summary = f"Observing {_names([route.name for route in routes])}: nothing is held back."
+        advice = f"Of recent requests, enforcing would have queued {queued} and shed {shed}."
+        yield Finding(Severity.INFO, summary, advice)
+
+
+def _names(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:NAMES_SHOWN])
+    return f"{shown} and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else shown
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _percent(share: float) -> str:
+    """Never rounds up to all."""
+    return f"{share if share >= 1 else min(share, 0.99):.0%}"
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:].removesuffix(".") + "."

@@ -1,0 +1,161 @@
+"""Where the rest of the gateway reports what happened.
+
+These calls are on the request path, so they only count and append. Metrics, percentiles and the
+diagnosis are worked out when somebody asks, or once a step.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+
+from admission import reporting
+from admission.controller import Controller
+from admission.request import Outcome, Ticket
+from admission.status import NoticeKind
+from gateway.recording import Recorder
+from gateway.telemetry.decisions import Decision, Decisions, decision_for, new_decision
+from gateway.telemetry.history import STEP_S, History
+from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, writer_for
+from gateway.telemetry.status import Reload
+from gateway.telemetry.tally import NO_ROUTE, Counts, Tally
+
+log = logging.getLogger(__name__)
+
+# Timing every gap would add a clock read and a bucket search to each token. Four streams a second
+# of 200 tokens still put thousands of gaps into a window.
+GAP_SAMPLE_INTERVAL_S = 0.25
+KEPT_LAG_SAMPLES = 40  # they come a few times a second
+
+RetryReason = Literal["backend_failed", "longer_context"]
+
+
+class Telemetry:
+    def __init__(self, controller: Controller, access_log: bool = True) -> None:
+        self.access_log = access_log
+        self.recorder: Recorder | None = None
+        self.demo_phase: str | None = None  # set by `weir demo`, whose replicas are simulated
+        self.started_at = datetime.now(UTC)
+        self.tally = Tally()
+        self.history = History(self.tally, time.monotonic())
+        self.decisions = Decisions()
+        self.retries: dict[RetryReason, int] = {"backend_failed": 0, "longer_context": 0}
+        self.retries_denied = 0
+        self.reloads = {"applied": 0, "refused": 0}
+        self.last_reload: Reload | None = None
+        self._controller = controller
+        self._lags_s = deque([0.0], maxlen=KEPT_LAG_SAMPLES)
+        self._next_gap_sample_at = 0.0
+        self._notices_logged: set[tuple[NoticeKind, str]] = set()
+        self._encode = msgspec.json.Encoder().encode
+        self._access_writer = writer_for(STDOUT)
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(STEP_S, self._on_timer)
+
+    async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        await asyncio.to_thread(self._access_writer.flush, EXIT_FLUSH_S)
+
+    def record(
+        self,
+        ticket: Ticket,
+        request_id: str,
+        status: int,
+        client: str | None = None,
+        traceparent: str | None = None,
+    ) -> None:
+        """Report a request whose ticket has ended."""
+        decision = decision_for(ticket, request_id, status, client, traceparent)
+        self.tally.routes[decision.route or NO_ROUTE].add_details(ticket)
+        self._publish(decision)
+        if self.recorder is not None:
+            self.recorder.record(ticket)
+
+    def record_unadmitted(
+        self,
+        outcome: Outcome,
+        request_id: str,
+        status: int,
+        client: str | None,
+        traceparent: str | None,
+        path: str,
+        tenant: str | None = None,
+        detail: str = "",
+    ) -> None:
+        """Report a request that had no ticket: it was refused first, or it needs no GPU."""
+        explanation = detail or f"Answered {status} without going through admission."
+        self._publish(
+            new_decision(
+                outcome, request_id, status, client, traceparent, path, tenant, explanation
+            )
+        )
+
+    def samples_gaps(self) -> bool:
+        """Whether the stream that is starting should report its token gaps."""
+        now = time.monotonic()
+        if now < self._next_gap_sample_at:
+            return False
+        self._next_gap_sample_at = now + GAP_SAMPLE_INTERVAL_S
+        return True
+
+    def token_gap(self, ticket: Ticket, gap_s: float) -> None:
+        if ticket.route is not None:
+            self.tally.routes[ticket.route.name].token_gap.add(gap_s)
+
+    def retried(self, reason: RetryReason) -> None:
+        self.retries[reason] += 1
+
+    def retry_denied(self) -> None:
+        self.retries_denied += 1
+
+    def lag(self, lag_s: float) -> None:
+        self._lags_s.append(lag_s)
+
+    @property
+    def worst_lag_s(self) -> float:
+        return max(self._lags_s)
+
+    def reloaded(self, error: str | None, needs_restart: Sequence[str] = ()) -> None:
+        self.reloads["refused" if error else "applied"] += 1
+        if error and self.last_reload:
+            needs_restart = self.last_reload.needs_restart  # a refused file changes nothing
+        self.last_reload = Reload(datetime.now(UTC), error, tuple(needs_restart))
+
+    def step(self, now: float) -> None:
+        """Add a point to the history, and log the notices that have appeared."""
+        self.tally.follow(self._controller.policy)
+        routes = reporting.route_statuses(self._controller, now)
+        unfinished = {route.name: route.waiting + route.running for route in routes}
+        self.history.step(now, time.time(), unfinished)
+        notices = reporting.notices(self._controller, now)
+        for notice in notices:
+            if (notice.kind, notice.subject) not in self._notices_logged:
+                log.warning(notice.message, extra={"notice": notice.kind, "about": notice.subject})
+        self._notices_logged = {(notice.kind, notice.subject) for notice in notices}
+
+    def _on_timer(self) -> None:
+        self.start()
+        self.step(time.monotonic())
+
+    def _publish(self, decision: Decision) -> None:
+        tally = self.tally
+        groups: list[Counts] = [tally.total, tally.routes[decision.route or NO_ROUTE]]
+        if decision.pool is not None:
+            groups.append(tally.pools[decision.pool])
+        # Behind a trusted edge a header names the tenant, and no label may come from a header.
+        if decision.tenant is not None and decision.tenant in self._controller.policy.tenants:
+            groups.append(tally.tenants[decision.tenant])
+        for counts in groups:
+            counts.outcomes[decision.outcome] += 1
+            counts.in_target += decision.in_target is True
+        self.decisions.add(decision)
+        if self.access_log:
+            self._access_writer.write(self._encode(decision))

@@ -1,0 +1,76 @@
+"""Writes lines to a file descriptor from a thread, so that a blocked reader stalls no stream."""
+
+import os
+import select
+import threading
+import time
+
+# About 15,000 access-log lines: several seconds of the most traffic that one process carries.
+MAX_PENDING_BYTES = 8 * 2**20
+# Waking a thread costs more than encoding a line, so lines are gathered for this long.
+GATHER_S = 0.05
+
+
+class LineWriter:
+    """Keeps a bounded backlog. When that is full, new lines are dropped and counted."""
+
+    def __init__(self, fd: int, max_pending_bytes: int = MAX_PENDING_BYTES) -> None:
+        self.dropped_total = 0
+        self._fd = fd
+        self._max_pending_bytes = max_pending_bytes
+        self._pending: list[bytes] = []
+        self._pending_bytes = 0  # includes the batch that is being written
+        self._closed = False
+        self._lock = threading.RLock()  # a signal handler may log in the middle of a write
+        self._changed = threading.Condition(self._lock)
+        threading.Thread(target=self._run, name="weir-log", daemon=True).start()
+
+    def write(self, line: bytes) -> None:
+        """Queue one line, given without its line ending."""
+        with self._lock:
+            if self._pending_bytes >= self._max_pending_bytes:
+                self.dropped_total += 1
+                return
+            self._pending.append(line)
+            self._pending_bytes += len(line) + 1
+            if len(self._pending) == 1:
+                self._changed.notify_all()
+
+    def flush(self, timeout_s: float) -> bool:
+        """Wait for the backlog to be written. False if the reader is still blocked."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._pending_bytes, timeout_s)
+
+    def close(self) -> None:
+        """End the thread once the backlog is written. The descriptor stays open."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending or self._closed)
+                if not self._pending:
+                    return
+            time.sleep(GATHER_S)
+            with self._changed:
+                batch, self._pending = self._pending, []
+            data = b"\n".join(batch) + b"\n"
+            lost = self._write_all(data)
+            with self._changed:
+                self._pending_bytes -= len(data)
+                self.dropped_total += lost
+                self._changed.notify_all()
+
+    def _write_all(self, data: bytes) -> int:
+        """Returns the number of lines lost to a closed pipe or a full disk."""
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._fd, rest) :]
+            except BlockingIOError:
+                select.select([], [self._fd], [])
+            except OSError:
+                return bytes(rest).count(b"\n")
+        return 0

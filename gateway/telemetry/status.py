@@ -1,0 +1,95 @@
+"""One picture of a gateway, as `GET /api/status` and `weir status --json` give it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+from admission.policy import Mode, Slo
+from admission.status import BackendStatus, Notice, PoolStatus, RouteStatus, TenantStatus
+from backends.health import HealthState
+from gateway.telemetry.history import Latencies, Traffic
+
+STATUS_VERSION = 1  # fields may be added without changing it
+# An idle backend is scraped every few seconds, so this is at least two missed scrapes.
+STALE_LOAD_S = 10.0
+
+
+class Severity(StrEnum):
+    CRITICAL = "critical"
+    WARNING = "warning"
+    OK = "ok"
+    INFO = "info"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    severity: Severity
+    summary: str
+    advice: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Reload:
+    time: datetime
+    error: str | None  # why the file was refused
+    needs_restart: tuple[str, ...]  # changed settings that are not in force
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterView:
+    connected: bool
+    gateways: int  # as last known, this one included
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class RouteView(RouteStatus):
+    pools: tuple[str, ...]
+    slo: Slo
+    background: bool
+    traffic: Traffic
+    latencies: Latencies
+    would: dict[str, int]  # what enforcing would have done to requests that were only observed
+
+
+@dataclass(frozen=True, slots=True)
+class PoolView(PoolStatus):
+    replicas_wanted: int
+    traffic: Traffic
+
+
+@dataclass(frozen=True, slots=True)
+class BackendView(BackendStatus):
+    health: HealthState
+    health_reason: str
+    ejections_total: int
+    drained: bool  # by an operator; `draining` also covers a backend that has left its pool
+    stale: bool  # its metrics cannot be read or believed, so the ledger goes uncorrected
+
+
+@dataclass(frozen=True, slots=True)
+class TenantView(TenantStatus):
+    traffic: Traffic
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """Every `traffic` and `latencies` in it covers the last `window_s` of this one gateway."""
+
+    version: int
+    time: datetime
+    started_at: datetime
+    demo_phase: str | None
+    diagnosis: list[Finding]  # the most urgent first; never empty
+    window_s: float
+    traffic: Traffic
+    mode_override: Mode | None
+    routes: list[RouteView]
+    pools: list[PoolView]
+    backends: list[BackendView]
+    tenants: list[TenantView]
+    notices: list[Notice]
+    discovery_errors: dict[str, str]
+    cluster: ClusterView | None  # None without Redis
+    reload: Reload | None  # the last attempt
+    loop_lag_s: float  # the worst of the last few seconds
