@@ -1,0 +1,47 @@
+"""A model on a GPU as the simulator needs it: engine settings and a step model."""
+
+from capacity.engine import EngineSettings
+from capacity.plan.deployment import NODE_GPUS, Deployment, Layout
+from capacity.plan.errors import PlanError
+from capacity.plan.gpus import find_gpu
+from capacity.plan.model_sources import load_model
+from capacity.plan.speed import step_model
+from capacity.step_model import StepModel
+
+# Where the step model is linearised when the traffic is not known: a busy chat replica.
+_TYPICAL_SEQUENCES = 64
+_TYPICAL_CONTEXT_TOKENS = 2048
+# With less KV than this a replica starts, but cannot batch.
+_USEFUL_KV_TOKENS = 16 * _TYPICAL_CONTEXT_TOKENS
+
+
+def simulated_lane(
+    deployment: Deployment, sequences: float, context_tokens: float
+) -> tuple[EngineSettings, StepModel]:
+    """One lane of a replica, with `sequences` decoding in the whole replica."""
+    lanes = deployment.layout.lanes
+    kv_tokens = deployment.kv_tokens(context_tokens) // lanes
+    model_len = deployment.options.max_model_len or deployment.model.max_model_len
+    settings = EngineSettings(
+        max_num_seqs=max(deployment.slots // lanes, 1),
+        max_num_batched_tokens=deployment.max_num_batched_tokens,
+        kv_cache_tokens=kv_tokens,
+        max_model_len=model_len or kv_tokens,
+    )
+    return settings, step_model(deployment, sequences / lanes, context_tokens)
+
+
+def simulated_replica(
+    model: str, gpu: str, tp: int | None = None
+) -> tuple[EngineSettings, StepModel]:
+    """For `--model`, `--gpu` and `--tp`. Without `tp`, the fewest GPUs that leave room to batch."""
+    loaded, card = load_model(model), find_gpu(gpu)
+    sizes = [tp] if tp else [size for size in (1, 2, 4, NODE_GPUS) if loaded.splits_over(size)]
+    if tp and not loaded.splits_over(tp):
+        raise PlanError(f"the attention heads of {model} cannot be split over {tp} GPUs")
+    options = [Deployment(loaded, card, Layout(tp=size)) for size in sizes]
+    for least_tokens in (_USEFUL_KV_TOKENS, _TYPICAL_CONTEXT_TOKENS):
+        for deployment in options:
+            if deployment.holds(least_tokens):
+                return simulated_lane(deployment, _TYPICAL_SEQUENCES, _TYPICAL_CONTEXT_TOKENS)
+    raise PlanError(f"{model} does not fit on {sizes[-1]} x {card.name}; see `weir plan`")

@@ -1,0 +1,130 @@
+"""A replica under steady arrivals, and the highest rate at which it keeps its targets.
+
+With B sequences decoding at r requests a second, prompts take a share f = r x prefill of the time:
+
+    TPOT = step(B) / (1 - f)        B = r x output tokens x TPOT
+
+Solved for r, that is r = B / (output tokens x step(B) + B x prefill). So B fixes everything else,
+and the search for capacity is over B.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from admission.policy import Slo
+from capacity.plan.deployment import Deployment
+from capacity.plan.shape import Shape
+from capacity.plan.speed import CALIBRATION, Calibration, idle_expert_read_s, step_model
+
+_FEWEST_SEQUENCES = 1e-6
+_BISECTIONS = 32  # of the logarithm of the batch: far finer than the model is accurate
+
+
+class Limit(StrEnum):
+    TPOT = "tpot"
+    TTFT = "ttft"
+    KV = "kv"
+    SLOTS = "slots"
+    TOKEN_BUDGET = "token_budget"
+
+
+@dataclass(frozen=True, slots=True)
+class OperatingPoint:
+    rate_rps: float
+    sequences: float  # decoding, in the whole replica
+    ttft_s: float
+    tpot_s: float
+    prefill_share: float
+    kv_share: float
+    step_tokens: float
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    rate_rps: float  # 0 when even an idle replica misses a target
+    limited_by: Limit
+    point: OperatingPoint
+
+
+@dataclass(frozen=True, slots=True)
+class SteadyState:
+    deployment: Deployment
+    shape: Shape
+    calibration: Calibration = CALIBRATION
+
+    def at_sequences(self, sequences: float) -> OperatingPoint:
+        deployment, shape = self.deployment, self.shape
+        lanes = deployment.layout.lanes
+        batch = sequences / lanes
+        speed = step_model(deployment, batch, shape.context_tokens, self.calibration)
+        step_s = speed.step_s(0, batch, batch * shape.context_tokens, 0)
+
+        budget = max(deployment.max_num_batched_tokens - batch, 1)
+        chunk_tokens = min(shape.uncached_tokens, budget)
+        chunks = shape.uncached_tokens / chunk_tokens
+        prefill_s = speed.step_s(shape.uncached_tokens, 0, 0, shape.attention_pairs) - speed.base_s
+        prefill_s += chunks * idle_expert_read_s(deployment, batch, chunk_tokens)
+        lane_rps = batch / (shape.output_tokens * step_s + batch * prefill_s)
+        share = lane_rps * prefill_s
+        tpot_s = step_s / (1 - share)
+
+        # A first token waits for the prompts ahead of it, then for the steps that hold its own.
+        judged = shape.long_prompt_tokens
+        pairs = judged * (shape.cached_tokens + judged / 2)
+        own_s = speed.step_s(judged, 0, 0, pairs) - speed.base_s
+        chunk_s = step_s + idle_expert_read_s(deployment, batch, min(judged, budget))
+        own_s += math.ceil(judged / budget) * chunk_s
+        queue_s = prefill_s * share / (1 - share)
+
+        held_tokens = sequences * (shape.context_tokens - shape.shared_tokens)
+        held_tokens += shape.shared_tokens * deployment.layout.ep
+        return OperatingPoint(
+            rate_rps=lane_rps * lanes,
+            sequences=sequences,
+            ttft_s=speed.front_end_s + queue_s + own_s,
+            tpot_s=tpot_s,
+            prefill_share=share,
+            kv_share=held_tokens / max(deployment.kv_tokens(shape.context_tokens), 1),
+            step_tokens=batch + lane_rps * tpot_s * shape.uncached_tokens,
+        )
+
+    def at_rate(self, rate_rps: float) -> OperatingPoint:
+        """The point at this rate, or at the highest rate that the engine's limits allow."""
+        return self.highest(
+            lambda point: point.rate_rps <= rate_rps and self._broken(point, Slo()) is None
+        )
+
+    def capacity(self, slo: Slo) -> Capacity:
+        idle = self.at_sequences(_FEWEST_SEQUENCES)
+        if limit := self._broken(idle, slo):
+            return Capacity(0.0, limit, idle)
+        point = self.highest(lambda point: self._broken(point, slo) is None)
+        beyond = self.at_sequences(point.sequences * 1.001)
+        return Capacity(point.rate_rps, self._broken(beyond, slo) or Limit.SLOTS, point)
+
+    def highest(self, holds: Callable[[OperatingPoint], bool]) -> OperatingPoint:
+        """The busiest point at which a condition holds, given that load only ever breaks it."""
+        low, high = _FEWEST_SEQUENCES, float(self.deployment.slots)
+        for _ in range(_BISECTIONS):
+            middle = math.sqrt(low * high)
+            if holds(self.at_sequences(middle)):
+                low = middle
+            else:
+                high = middle
+        return self.at_sequences(low)
+
+    def _broken(self, point: OperatingPoint, slo: Slo) -> Limit | None:
+        # An answer of one token has no gaps to judge.
+        if slo.tpot_s is not None and self.shape.output_tokens > 1 and point.tpot_s > slo.tpot_s:
+            return Limit.TPOT
+        if slo.ttft_s is not None and point.ttft_s > slo.ttft_s:
+            return Limit.TTFT
+        if point.kv_share > 1:
+            return Limit.KV
+        if point.sequences > self.deployment.slots:
+            return Limit.SLOTS
+        if point.step_tokens > self.deployment.max_num_batched_tokens:
+            return Limit.TOKEN_BUDGET
+        return None
