@@ -62,7 +62,9 @@ def read_body(exchange: Exchange, model: str) -> Body:
         message = f"The model `{body.model}` does not exist. Valid aliases: {model}."
         raise ApiError(404, message, "model")
     if body.stream_options is not None and not body.stream:
-        message = "Stream options can only be defined when `stream=True`."
+        message = (
+            "Stream options can only be defined when `stream=True`. (parameter=stream_options)"
+        )
         raise ApiError(400, message, "stream_options")
     return body
 

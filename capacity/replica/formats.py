@@ -167,8 +167,9 @@ class OpenAiFormat:
     def _chunk(self, choice: Json, prompt_tokens: int, output_tokens: int) -> Json:
         chunk = {**self._head, "choices": [choice]}
         if self._running_usage:
-            usage = _usage(prompt_tokens, output_tokens)
-            chunk["usage"] = {**usage, "completion_tokens_details": None}
+            chunk["usage"] = _usage(prompt_tokens, output_tokens)
+            if self._chat:
+                chunk["usage"]["completion_tokens_details"] = None
         return chunk
 
 

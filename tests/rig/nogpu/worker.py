@@ -106,10 +106,11 @@ class TimerWorker(WorkerBase):
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for req in step.scheduled_new_reqs:  # new, or resumed after preemption
             computed[req.req_id] = req.num_computed_tokens
+            sampling = req.sampling_params
             self.sequences[req.req_id] = Sequence(
                 req.prompt_len,
                 len(req.prefill_token_ids),
-                output_tokens_for(req.sampling_params.seed),
+                None if sampling.ignore_eos else output_tokens_for(sampling.seed),
             )
 
         sampled, prefill, decoding, kv_read, pairs = [], 0, 0, 0, 0.0

@@ -1,0 +1,48 @@
+# Each target sets up what it needs, given Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+
+.PHONY: help demo test lint format contract installs
+
+help: ## List the targets. ARGS="..." is passed on to weir demo or pytest
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
+
+demo: $(VENV)/has-weir ## Run the gateway over simulated replicas and traffic
+	@exec $(BIN)/weir demo $(ARGS)
+
+test: $(VENV)/has-dev-tools ## Run the tests that need no vLLM
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/has-dev-tools ## Check style, types and layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/has-dev-tools ## Fix what ruff can
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+contract: $(VENV)/has-dev-tools ## Test against real vLLM with a modelled GPU (Linux; installs 2 GB)
+	tests/rig/install.sh
+	$(BIN)/pytest -m vllm -v $(ARGS)
+
+installs: $(VENV)/has-dev-tools ## Install from a wheel and from git, and run Weir from there
+	$(BIN)/pytest -m installs -v $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Weir needs Python 3.11 or later. Name one: make PYTHON=python3.11"; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/has-weir: pyproject.toml | $(BIN)/python
+	@echo "Installing Weir into $(VENV)"
+	@$(PIP) install --editable .
+	@touch $@
+
+$(VENV)/has-dev-tools: pyproject.toml | $(BIN)/python
+	@echo "Installing Weir and its development tools into $(VENV)"
+	@$(PIP) install --editable '.[dev]'
+	@touch $@ $(VENV)/has-weir
