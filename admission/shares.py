@@ -1,0 +1,200 @@
+"""How several gateways divide each backend, with no leader and no request waiting on it.
+
+In every round a gateway works out its *target* on each backend from everyone's last reported
+demand, gives up whatever it holds above that, and publishes a *claim*: the larger of its target
+and what its running requests still use. It reads the others' claims in the same atomic step, and
+may then use its target or what their claims leave, whichever is less. Of any two gateways the
+later writer sees the other's claim, so the parts in use never add up to more than the backend.
+
+That argument fails when the store loses a claim, so a gateway's parts grow only after a spell of
+unbroken contact, in which the others have written theirs again. A peer is given up for dead when
+its report has not changed over a longer spell. No clocks are compared between gateways.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ROUND_S = 0.2  # a part changes hands in three or four rounds
+SETTLE_S = 1.5  # longer than a round that times out, so every live peer has written by then
+PEER_LIFE_S = 6.0  # a crashed gateway's parts must return within 10 s
+LONGEST_ROUND_S = 1.0  # a longer gap was our own pause or the store's, and says nothing of peers
+# Of an equal part, what a gateway keeps while it has no demand, so that a lull ends without a wait.
+IDLE_PART = 0.1
+TURN_ROUNDS = 10  # with fewer slots than gateways that want one, they take turns of this length
+
+
+class Part(NamedTuple):
+    """Of one backend."""
+
+    slots: int
+    fraction: float  # of its KV cache, prefill backlog and pacing credit
+
+
+NOTHING = Part(0, 0.0)
+
+
+class Position(NamedTuple):
+    """One gateway's own state on one backend."""
+
+    backend_slots: int
+    used: Part
+    demand: float  # in whole backends; above 1 when it alone would overload this one
+
+
+class Stake(NamedTuple):
+    """What a gateway tells the others about one backend."""
+
+    claim: Part
+    demand: float
+
+
+@dataclass(frozen=True, slots=True)
+class Claims:
+    round: int  # counts up, which shows that the gateway lives
+    stakes: Mapping[str, Stake]
+
+
+@dataclass(slots=True)
+class Peer:
+    claims: Claims
+    silent_s: float = 0.0
+
+
+def divide(demands: list[float]) -> list[float]:
+    """Fractions of a backend that add up to one.
+
+    Spare room is split equally, as a burst may come to any gateway. When there is none, parts
+    follow demand, so that a request's chance does not depend on the gateway that it came to.
+    """
+    least = IDLE_PART / len(demands)
+    spare = max(0.0, 1 - sum(demands)) / len(demands)
+    wanted = [demand + spare for demand in demands]
+    scale = (1 - IDLE_PART) / sum(wanted)
+    return [least + scale * want for want in wanted]
+
+
+def apportion(slots: int, fractions: list[float]) -> list[int]:
+    """Whole slots, at least one each, by the largest remainder. There must be enough for that."""
+    owed = [max(0.0, slots * fraction - 1) for fraction in fractions]
+    left = slots - len(fractions)
+    exact = [1 + (left * amount / sum(owed) if left else 0) for amount in owed]
+    parts = [math.floor(amount) for amount in exact]
+    by_remainder = sorted(range(len(parts)), key=lambda index: parts[index] - exact[index])
+    for index in by_remainder[: slots - sum(parts)]:
+        parts[index] += 1
+    return parts
+
+
+class Rebalancer:
+    """One gateway's side. A round is `propose`, the exchange, then `settle` or `lose_contact`.
+
+    `parts` must be put in force after each of those calls, and before the claims are published.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.parts: dict[str, Part] = {}
+        self.peers: dict[str, Peer] = {}
+        self._claims = Claims(0, {})
+        self._positions: Mapping[str, Position] = {}
+        self._targets: dict[str, Part] = {}
+        self._heard_at: float | None = None
+        self._lost_at: float | None = None
+        self._contact_s = 0.0
+
+    @property
+    def settled(self) -> bool:
+        return self._contact_s >= SETTLE_S
+
+    def propose(self, positions: Mapping[str, Position]) -> Claims:
+        self._positions = positions
+        self._targets = {name: self._target(name, positions[name]) for name in positions}
+        self.parts = {name: self.parts.get(name, NOTHING) for name in positions}
+        stakes = {}
+        for name, position in positions.items():
+            target = self._targets[name]
+            if self._lost_at is None:  # otherwise nobody would take over what we gave up
+                self.parts[name] = _lesser(self.parts[name], target)
+            claim = _greater(_greater(target, self.parts[name]), position.used)
+            stakes[name] = Stake(claim, position.demand)
+        self._claims = Claims(self._claims.round + 1, stakes)
+        return self._claims
+
+    def settle(self, heard: Mapping[str, Claims], remembered: bool, now: float) -> list[str]:
+        """Take in the others' claims, and return the peers that are now given up for dead.
+
+        `remembered` says that the store still held our previous claims.
+        """
+        elapsed_s = 0.0 if self._heard_at is None else min(now - self._heard_at, LONGEST_ROUND_S)
+        self._heard_at, self._lost_at = now, None
+        self._contact_s = self._contact_s + elapsed_s if remembered else 0.0
+
+        for peer in self.peers.values():
+            peer.silent_s += elapsed_s
+        for name, claims in heard.items():
+            if name not in self.peers or claims.round > self.peers[name].claims.round:
+                self.peers[name] = Peer(claims)
+        dead = [name for name, peer in self.peers.items() if peer.silent_s >= PEER_LIFE_S]
+        for name in dead:
+            del self.peers[name]
+
+        for name, target in self._targets.items():
+            ceiling = target if self.settled else _lesser(target, self.parts[name])
+            self.parts[name] = _lesser(ceiling, self._unclaimed(name))
+        return dead
+
+    def lose_contact(self, now: float) -> None:
+        """Keep the last parts. Where we have none, take an equal one in the end, so as to serve."""
+        self._heard_at, self._contact_s = None, 0.0
+        if self._lost_at is None:
+            self._lost_at = now
+        if now - self._lost_at < SETTLE_S:
+            return
+        members = 1 + len(self.peers)
+        for name, position in self._positions.items():
+            if not all(self.parts[name]):
+                self.parts[name] = Part(max(1, position.backend_slots // members), 1 / members)
+
+    def _stakes(self, backend: str) -> dict[str, Stake]:
+        """Of the peers that use this backend."""
+        return {
+            name: peer.claims.stakes[backend]
+            for name, peer in self.peers.items()
+            if backend in peer.claims.stakes
+        }
+
+    def _target(self, backend: str, position: Position) -> Part:
+        demands = {name: stake.demand for name, stake in self._stakes(backend).items()}
+        # Our demand as the others last saw it, so that all divide by the same figures.
+        own = self._claims.stakes.get(backend)
+        demands[self.name] = own.demand if own else position.demand
+        names = sorted(demands)
+        if position.backend_slots < len(names):
+            names = self._in_turn([name for name in names if demands[name]] or names, position)
+            if self.name not in names:
+                return NOTHING
+        fractions = divide([demands[name] for name in names])
+        index = names.index(self.name)
+        return Part(apportion(position.backend_slots, fractions)[index], fractions[index])
+
+    def _in_turn(self, names: list[str], position: Position) -> list[str]:
+        """Those whose turn it is. The first one's count of rounds is the clock that all can see."""
+        timekeeper = self._claims if names[0] == self.name else self.peers[names[0]].claims
+        first = timekeeper.round // TURN_ROUNDS % len(names)
+        return (names[first:] + names[:first])[: position.backend_slots]
+
+    def _unclaimed(self, backend: str) -> Part:
+        claims = [stake.claim for stake in self._stakes(backend).values()]
+        slots = self._positions[backend].backend_slots - sum(claim.slots for claim in claims)
+        fraction = 1 - sum(claim.fraction for claim in claims)
+        return Part(max(0, slots), max(0.0, fraction))
+
+
+def _lesser(one: Part, other: Part) -> Part:
+    return Part(min(one.slots, other.slots), min(one.fraction, other.fraction))
+
+
+def _greater(one: Part, other: Part) -> Part:
+    return Part(max(one.slots, other.slots), max(one.fraction, other.fraction))
