@@ -1,0 +1,28 @@
+"""Virtual time: a heap of calls, made in order."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.stopped = False
+        self._order = itertools.count()  # calls due at the same time run as they were scheduled
+        self._calls: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
+
+    def at(self, time_s: float, call: Callable[..., object], *arguments: Any) -> None:
+        heapq.heappush(self._calls, (time_s, next(self._order), call, arguments))
+
+    def every(self, interval_s: float, call: Callable[[], object]) -> None:
+        """Call now, and then at each interval for as long as the run lasts."""
+        call()
+        self.at(self.now + interval_s, self.every, interval_s, call)
+
+    def run(self) -> None:
+        calls = self._calls
+        while calls and not self.stopped:
+            self.now, _, call, arguments = heapq.heappop(calls)
+            call(*arguments)

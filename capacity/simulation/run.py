@@ -1,0 +1,173 @@
+"""One run: clients play a schedule against a front, which is Weir or a rival, and a fleet.
+
+The requests scored are those that arrive within the window. Each is followed to its end, and the
+schedule keeps the load on meanwhile, so neither an empty start nor a quiet finish flatters anyone.
+"""
+
+import bisect
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from admission.policy import Slo
+from admission.request import SHEDS, Outcome
+from capacity.scoring import Result, Scorecard, score, score_groups
+from capacity.simulation.clock import Clock
+from capacity.simulation.fleet import Call, Replica, ReplicaSpec
+from capacity.workloads import Arrival, Schedule
+
+# As the OpenAI SDK retries: it obeys a Retry-After of up to a minute, and otherwise backs off.
+MAX_RETRY_AFTER_S = 60.0
+FIRST_BACKOFF_S = 0.5
+BACKOFF_JITTER = 0.25
+
+
+class Target(NamedTuple):
+    group: str
+    slo: Slo
+
+
+@dataclass(frozen=True)
+class Scenario:
+    replicas: tuple[ReplicaSpec, ...]
+    schedule: Schedule
+    judge: Callable[[Arrival], Target]  # the same for every front
+    start_s: float
+    end_s: float
+    seed: int = 0
+    bypass: Schedule | None = None  # sent straight to replicas at random, and not scored
+
+    @cached_property
+    def window(self) -> range:
+        """The places in the schedule of the requests that are scored."""
+        times = [arrival.at_s for arrival in self.schedule.arrivals]
+        return range(bisect.bisect_left(times, self.start_s), bisect.bisect_left(times, self.end_s))
+
+    @cached_property
+    def targets(self) -> dict[int, Target]:
+        return {number: self.judge(self.schedule.arrivals[number]) for number in self.window}
+
+
+@dataclass(frozen=True)
+class Run:
+    scenario: Scenario
+    results: list[Result]
+    preemptions: int  # these two cover the warm-up too
+    cache_hit_rate: float | None
+
+    @cached_property
+    def total(self) -> Scorecard:
+        scenario = self.scenario
+        return score(self.results, scenario.end_s - scenario.start_s, scenario.replicas[0].speed)
+
+    @cached_property
+    def groups(self) -> dict[str, Scorecard]:
+        scenario = self.scenario
+        duration_s = scenario.end_s - scenario.start_s
+        return score_groups(self.results, duration_s, scenario.replicas[0].speed)
+
+
+class Front(Protocol):
+    """What stands between clients and replicas. It answers each call through `Simulation.reply`."""
+
+    def take(self, call: Call) -> None: ...
+
+    def cancel(self, call: Call) -> None: ...
+
+
+class Simulation:
+    """To change the fleet mid-run, schedule the change on `clock` before calling `run`."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.clock = Clock()
+        self.replicas: list[Replica] = []
+        self.results: list[Result] = []
+        self._rng = random.Random(f"clients {scenario.seed}")
+        self._fronts: list[Front] = []
+        self._weights: list[float] | None = None
+        self._misses_left = math.inf
+        for spec in scenario.replicas:
+            self.add_replica(spec)
+
+    def add_replica(self, spec: ReplicaSpec) -> Replica:
+        settings = replace(spec.settings, hash_tokens=self.scenario.schedule.hash_tokens)
+        name = f"{spec.pool}-{len(self.replicas)}"
+        self.replicas.append(Replica(name, replace(spec, settings=settings), self.clock))
+        return self.replicas[-1]
+
+    def run(
+        self, *fronts: Front, weights: list[float] | None = None, max_misses: float = math.inf
+    ) -> Run:
+        """Play the schedule, split at random among the fronts. Give up past `max_misses`."""
+        self._fronts = list(fronts)
+        self._weights = weights
+        self._misses_left = max_misses
+        if self.scenario.window:
+            self.clock.at(self.scenario.schedule.arrivals[0].at_s, self._arrive, 0)
+            for arrival in self.scenario.bypass.arrivals if self.scenario.bypass else ():
+                self.clock.at(arrival.at_s, self._bypass, arrival)
+            self.clock.run()
+        loads = [replica.engine.load() for replica in self.replicas]
+        queries = sum(load.prefix_queries_total or 0 for load in loads)
+        hits = sum(load.prefix_hits_total or 0 for load in loads)
+        preemptions = int(sum(load.preemptions_total or 0 for load in loads))
+        return Run(self.scenario, self.results, preemptions, hits / queries if queries else None)
+
+    def reply(self, call: Call, outcome: Outcome, retry_after_s: float | None = None) -> None:
+        call.done = True
+        now = self.clock.now
+        arrival = call.arrival
+        if outcome in SHEDS and call.tries <= arrival.retries:
+            if not retry_after_s or retry_after_s > MAX_RETRY_AFTER_S:
+                jitter = 1 - BACKOFF_JITTER * self._rng.random()
+                retry_after_s = FIRST_BACKOFF_S * 2 ** (call.tries - 1) * jitter
+            again = Call(arrival, call.number, now + retry_after_s, call.tries + 1)
+            self.clock.at(again.sent_at, self._send, again)
+            return
+        target = self.scenario.targets.get(call.number)
+        if target is None:
+            return
+        result = Result(arrival, target.group, target.slo, outcome, now - arrival.at_s)
+        if call.first_token_at is not None:
+            result.ttft_s = call.first_token_at - arrival.at_s
+        if outcome is Outcome.COMPLETED and call.forwarded_at is not None:
+            result.output_tokens = call.sequences[0].output_tokens
+            result.queue_s = call.forwarded_at - arrival.at_s
+        self.results.append(result)
+        self._misses_left -= not result.in_target
+        if len(self.results) == len(self.scenario.window) or self._misses_left < 0:
+            self.clock.stopped = True
+
+    def _arrive(self, number: int) -> None:
+        arrivals = self.scenario.schedule.arrivals
+        if number + 1 < len(arrivals):
+            self.clock.at(arrivals[number + 1].at_s, self._arrive, number + 1)
+        self._send(Call(arrivals[number], number, self.clock.now))
+
+    def _send(self, call: Call) -> None:
+        front = self._fronts[0]
+        if len(self._fronts) > 1:
+            front = self._rng.choices(self._fronts, self._weights)[0]
+        if call.arrival.cancel_after_s is not None:
+            leaves_at = max(self.clock.now, call.arrival.at_s + call.arrival.cancel_after_s)
+            self.clock.at(leaves_at, self._cancel, front, call)
+        front.take(call)
+
+    def _cancel(self, front: Front, call: Call) -> None:
+        if not call.done:
+            front.cancel(call)
+
+    def _bypass(self, arrival: Arrival) -> None:
+        self._rng.choice(self.replicas).send(Call(arrival, -1, self.clock.now), _Unheard())
+
+
+class _Unheard:
+    def first_token(self, call: Call) -> None:
+        """Traffic that bypasses the front is only there as load."""
+
+    def ended(self, call: Call, outcome: Outcome) -> None:
+        """Nor is its end scored."""
