@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 from admission.policy import Mode, Policy
 from gateway.admin.guard import Guard
+from gateway.config.writer import policy_to_yaml
 from gateway.telemetry import metrics
 from gateway.telemetry.history import KEPT_POINTS, STEP_S
 from gateway.telemetry.snapshot import take_snapshot
@@ -73,6 +74,7 @@ def admin_app(gateway: "Gateway") -> Starlette:
         "/api/history": admin.history,
         "/api/decisions": admin.decisions,
         "/api/policy": admin.policy,
+        "/api/access": admin.access,
     }
     changes = {"/api/drain": admin.drain, "/api/undrain": admin.undrain, "/api/mode": admin.mode}
     routes = [Route(path, admin.guarded(handler)) for path, handler in reads.items()]
@@ -94,9 +96,12 @@ class _Admin:
             if PurePath(file.name).suffix in _MEDIA_TYPES
         }
 
+    def _guard(self) -> Guard:
+        return Guard(self._on_loopback, self._gateway.settings.admin_token)
+
     def guarded(self, handler: Handler) -> Handler:
         async def endpoint(request: Request) -> Response:
-            guard = Guard(self._on_loopback, self._gateway.settings.admin_token)
+            guard = self._guard()
             guard.check_read(request.headers)
             if request.method == "POST":
                 guard.check_change(request.headers)
@@ -134,7 +139,11 @@ class _Admin:
         return _json({"decisions": decisions})
 
     async def policy(self, request: Request) -> Response:
-        return _json(_without_secrets(self._gateway.controller.policy))
+        text = policy_to_yaml(_without_secrets(self._gateway.controller.policy))
+        return Response(text, 200, _HEADERS, "text/plain")
+
+    async def access(self, request: Request) -> Response:
+        return _json({"changes": self._guard().changes})
 
     async def drain(self, request: Request) -> Response:
         return await self._set_draining(request, True)

@@ -8,6 +8,7 @@ header must name this machine, because DNS rebinding makes a foreign page same-o
 
 import hmac
 from dataclasses import dataclass
+from typing import Literal
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -21,8 +22,14 @@ class Guard:
     on_loopback: bool
     token: str | None
 
+    @property
+    def changes(self) -> Literal["open", "token", "refused"]:
+        if self.token is not None:
+            return "token"
+        return "open" if self.on_loopback else "refused"
+
     def check_read(self, headers: Headers) -> None:
-        if self.on_loopback and self.token is None and not _names_loopback(headers.get("host", "")):
+        if self.changes == "open" and not _names_loopback(headers.get("host", "")):
             raise HTTPException(
                 403,
                 "The admin port is bound to loopback, so it answers only to localhost or a loopback"

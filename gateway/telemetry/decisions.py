@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import msgspec
-
 from admission.record import describe
+
 from admission.request import Gate, Outcome, Ticket
 from gateway.telemetry.logs import encodable
 

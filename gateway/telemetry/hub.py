@@ -8,21 +8,19 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
+from admission.controller import Controller
 
 from admission import reporting
-from admission.controller import Controller
 from admission.request import Outcome, Ticket
 from admission.status import NoticeKind
 from gateway.recording import Recorder
 from gateway.telemetry.decisions import Decision, Decisions, decision_for, new_decision
 from gateway.telemetry.history import STEP_S, History
 from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, writer_for
-from gateway.telemetry.status import Reload
 from gateway.telemetry.tally import NO_ROUTE, Counts, Tally
 
 log = logging.getLogger(__name__)
@@ -46,8 +44,6 @@ class Telemetry:
         self.decisions = Decisions()
         self.retries: dict[RetryReason, int] = {"backend_failed": 0, "longer_context": 0}
         self.retries_denied = 0
-        self.reloads = {"applied": 0, "refused": 0}
-        self.last_reload: Reload | None = None
         self._controller = controller
         self._lags_s = deque([0.0], maxlen=KEPT_LAG_SAMPLES)
         self._next_gap_sample_at = 0.0
@@ -122,12 +118,6 @@ class Telemetry:
     @property
     def worst_lag_s(self) -> float:
         return max(self._lags_s)
-
-    def reloaded(self, error: str | None, needs_restart: Sequence[str] = ()) -> None:
-        self.reloads["refused" if error else "applied"] += 1
-        if error and self.last_reload:
-            needs_restart = self.last_reload.needs_restart  # a refused file changes nothing
-        self.last_reload = Reload(datetime.now(UTC), error, tuple(needs_restart))
 
     def step(self, now: float) -> None:
         """Add a point to the history, and log the notices that have appeared."""

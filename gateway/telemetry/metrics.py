@@ -260,10 +260,11 @@ def _process(status: Status, telemetry: Telemetry) -> Iterator[Metric]:
     yield _family("retries_total", "Requests sent to another backend.", ["reason"], retries)
     denied = telemetry.retries_denied
     yield _single("retries_denied_total", "Retries that the retry budget refused.", denied)
-    reloads = (([result], count) for result, count in telemetry.reloads.items())
-    yield _family("config_reloads_total", "Attempts to reload.", ["result"], reloads)
     reload = status.reload
-    is_good = reload is None or reload.error is None
+    applied, refused = (reload.applied_total, reload.refused_total) if reload else (0, 0)
+    reloads = [(["applied"], applied), (["refused"], refused)]
+    yield _family("config_reloads_total", "Attempts to reload.", ["result"], reloads)
+    is_good = reload is None or reload.ok
     yield _single("config_last_reload_successful", "0 while the file is refused.", is_good)
     needs_restart = reload is not None and bool(reload.needs_restart)
     yield _single("config_restart_needed", "1 if a changed setting is not in force.", needs_restart)

@@ -42,7 +42,7 @@ def take_snapshot(gateway: "Gateway", now: float) -> Status:
         notices=reporting.notices(controller, now),
         discovery_errors=gateway.fleet.discovery_errors(),
         cluster=_cluster(gateway),
-        reload=telemetry.last_reload,
+        reload=gateway.reloader.status if gateway.reloader else None,
         loop_lag_s=telemetry.worst_lag_s,
     )
     return replace(status, diagnosis=diagnose(status))

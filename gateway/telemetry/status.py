@@ -7,6 +7,7 @@ from enum import StrEnum
 from admission.policy import Mode, Slo
 from admission.status import BackendStatus, Notice, PoolStatus, RouteStatus, TenantStatus
 from backends.health import HealthState
+from gateway.reload import ReloadStatus
 from gateway.telemetry.history import Latencies, Traffic
 
 STATUS_VERSION = 1  # fields may be added without changing it
@@ -26,13 +27,6 @@ class Finding:
     severity: Severity
     summary: str
     advice: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Reload:
-    time: datetime
-    error: str | None  # why the file was refused
-    needs_restart: tuple[str, ...]  # changed settings that are not in force
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,5 +85,5 @@ class Status:
     notices: list[Notice]
     discovery_errors: dict[str, str]
     cluster: ClusterView | None  # None without Redis
-    reload: Reload | None  # the last attempt
+    reload: ReloadStatus | None  # None when it runs from flags
     loop_lag_s: float  # the worst of the last few seconds

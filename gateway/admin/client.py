@@ -1,0 +1,79 @@
+"""The admin API from the outside, for `weir status` and `weir drain`."""
+
+from typing import Any, Self, TypeVar
+
+import httpx
+import msgspec
+
+from gateway.config.settings import DEFAULT_ADMIN_LISTEN
+from gateway.telemetry.decisions import Decision
+from gateway.telemetry.logs import printable
+from gateway.telemetry.status import Status
+
+DEFAULT_ADMIN_URL = f"http://{DEFAULT_ADMIN_LISTEN}"
+TIMEOUT_S = 10.0
+
+Value = TypeVar("Value")
+
+
+class AdminError(Exception):
+    """Its message is ready to print."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class _Refusal(msgspec.Struct):
+    error: str
+
+
+class _Decisions(msgspec.Struct):
+    decisions: list[Decision]
+
+
+class AdminClient:
+    def __init__(self, url: str, token: str | None = None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        headers = {}
+        if token:
+            if not token.strip().isprintable():
+                raise AdminError("The admin token holds a control character.")
+            headers[b"authorization"] = f"Bearer {token.strip()}".encode()
+        self._http = httpx.Client(headers=headers, timeout=TIMEOUT_S, trust_env=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def status(self) -> Status:
+        return self._call(Status, "GET", "/api/status")
+
+    def decisions(self, text: str, problems_only: bool, limit: int) -> list[Decision]:
+        query = {"q": text, "problems": int(problems_only), "limit": limit}
+        return self._call(_Decisions, "GET", "/api/decisions", params=query).decisions
+
+    def set_drained(self, backend: str, drained: bool) -> None:
+        path = "/api/drain" if drained else "/api/undrain"
+        self._call(dict, "POST", path, json={"backend": backend})
+
+    def _call(self, kind: type[Value], method: str, path: str, **options: Any) -> Value:
+        try:
+            reply = self._http.request(method, self.url + path, **options)
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise AdminError(
+                f"No gateway answers at {self.url} ({error or type(error).__name__})."
+                " Give its admin_listen address with --admin."
+            ) from None
+        if reply.status_code == 401 and method == "POST":
+            raise AdminError("The gateway wants its admin token: set WEIR_ADMIN_TOKEN to it.")
+        try:
+            if reply.is_success:
+                return msgspec.json.decode(reply.content, type=kind)
+            raise AdminError(msgspec.json.decode(reply.content, type=_Refusal).error)
+        except msgspec.DecodeError:
+            raise AdminError(
+                f"{self.url} answers {reply.status_code}, but not as the admin port of this version"
+                " of Weir. Give the admin_listen address, not the clients' one."
+            ) from None

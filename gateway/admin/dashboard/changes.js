@@ -1,0 +1,54 @@
+// Changes to the gateway, each confirmed in a dialog. The admin token stays in its field only.
+
+import { getJson, post } from "./api.js";
+import { byId } from "./dom.js";
+
+const MODE_EFFECTS = {
+  observe: "Every request is forwarded at once. Nothing will protect the latency targets.",
+  enforce: "Every route queues and sheds, those that the policy only observes too.",
+  "": "Each route goes back to the mode that the policy gives it.",
+};
+
+export function drain(status, name) {
+  const { pool } = status.backends.find((backend) => backend.name === name);
+  const isLast = !status.backends.some(
+    (other) => other.pool === pool && other.name !== name && other.available && !other.draining,
+  );
+  const warning = isLast ? ` Pool ${pool} will have no backend that takes traffic.` : "";
+  const effect = `It gets no new requests. Those that it has run to their end.${warning}`;
+  return confirm(`Drain ${name}?`, effect, "Drain", "drain", { backend: name });
+}
+
+export function undrain(name) {
+  const effect = "It takes traffic again, once it is healthy.";
+  return confirm(`Put ${name} back?`, effect, "Put back", "undrain", { backend: name });
+}
+
+export function setMode(mode) {
+  const title = mode ? `Set every route to ${mode}?` : "Follow the policy again?";
+  const effect = `${MODE_EFFECTS[mode]} This applies to this gateway only, until it restarts.`;
+  return confirm(title, effect, "Switch", "mode", { mode: mode || null });
+}
+
+// Resolves when the dialog closes.
+async function confirm(title, effect, verb, path, body) {
+  const dialog = byId("confirm");
+  const showError = (text) => (byId("confirm-error").textContent = text);
+  const { changes } = await getJson("access").catch(() => ({ changes: "open" }));
+  byId("confirm-title").textContent = title;
+  byId("confirm-text").textContent = effect;
+  byId("confirm-submit").textContent = verb;
+  byId("confirm-submit").disabled = changes === "refused";
+  byId("token-field").hidden = changes !== "token";
+  showError(changes === "refused" ? "Off loopback, changes need admin_token to be set." : "");
+  byId("confirm-cancel").onclick = () => dialog.close();
+  byId("confirm-form").onsubmit = (event) => {
+    event.preventDefault();
+    post(path, body, byId("token").value.trim()).then(
+      () => dialog.close(),
+      (error) => showError(error.message),
+    );
+  };
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+}

@@ -1,0 +1,104 @@
+// The tables of routes and of tenants.
+
+import { flagged, h, showMore, table } from "./dom.js";
+import { UNKNOWN, compact, count, duration, gate, perSecond, percent } from "./format.js";
+import { isMissing } from "./summary.js";
+
+const TENANTS_SHOWN = 8;
+const TRAFFIC_COLUMNS = [
+  ["Req/s", "number"],
+  ["In target", "number", "Of the answers that completed"],
+  ["Shed", "number", "Of the requests that ended"],
+  ["Running", "number"],
+  ["Waiting", "number"],
+];
+
+export function routes(status, charted) {
+  const columns = [
+    ["Route"],
+    ...TRAFFIC_COLUMNS,
+    ["Held by", "", "The gate that holds its queue back"],
+    ["TTFT p90", "number"],
+    ["TPOT p90", "number"],
+    ["Gap p99", "number", "The gap between two tokens, from a sample of streams"],
+  ];
+  const rows = status.routes.map((route) => ({
+    key: route.name,
+    kind: route === charted ? "chosen" : null,
+    cells: [
+      routeName(route, route === charted),
+      ...trafficCells(route.traffic, status.window_s),
+      count(route.running),
+      [route.waiting > 0 && h("span.muted", `${duration(route.oldest_wait_s)} · `), count(route.waiting)],
+      gate(route.gate),
+      against(route.latencies.ttft_s?.[1], route.slo.ttft_s),
+      against(route.latencies.tpot_s?.[1], route.slo.tpot_s),
+      against(route.latencies.token_gap_s?.[2], route.slo.itl_s),
+    ],
+  }));
+  return table("Routes", columns, rows);
+}
+
+function routeName(route, isCharted) {
+  const attributes = {
+    type: "button",
+    "data-action": "chart",
+    "data-route": route.name,
+    "aria-pressed": String(isCharted),
+  };
+  return [
+    h("button.route", attributes, route.name),
+    h("span.muted", ` → ${route.pools.join(", ")}`),
+    route.mode === "observe" && h("b.badge", "observe"),
+    route.background && h("b.badge", "background"),
+  ];
+}
+
+function trafficCells(traffic, seconds) {
+  const ended = Object.values(traffic.outcomes).reduce((total, each) => total + each, 0);
+  const kept = percent(traffic.in_target, traffic.completed);
+  const shed = percent(traffic.shed, ended);
+  return [
+    perSecond(traffic.offered, seconds),
+    isMissing(traffic) ? flagged("critical", kept) : kept,
+    traffic.shed ? flagged("warning", shed) : shed,
+  ];
+}
+
+function against(value, target) {
+  const text = value == null ? UNKNOWN : duration(value);
+  if (target == null) return text;
+  return [value > target ? flagged("critical", text) : text, h("span.muted", ` / ${duration(target)}`)];
+}
+
+export function tenants(status, expanded) {
+  const isExpanded = expanded.has("tenants");
+  const columns = [
+    ["Tenant"],
+    ["Weight", "number"],
+    ...TRAFFIC_COLUMNS,
+    ["Over quota", "number", "Requests refused lately for the tenant's own limits"],
+    ["GPU time", "number", "Since the gateway started"],
+    ["Tokens", "number", "Since the gateway started"],
+  ];
+  const rows = status.tenants
+    .toSorted((a, b) => b.traffic.shed - a.traffic.shed || b.traffic.offered - a.traffic.offered)
+    .slice(0, isExpanded ? undefined : TENANTS_SHOWN)
+    .map((tenant) => ({
+      key: tenant.name,
+      cells: [
+        tenant.name,
+        String(tenant.weight),
+        ...trafficCells(tenant.traffic, status.window_s),
+        count(tenant.running),
+        count(tenant.waiting),
+        count(tenant.traffic.outcomes.rate_limited ?? 0),
+        duration(tenant.gpu_seconds_total),
+        compact(tenant.tokens_total),
+      ],
+    }));
+  return [
+    table("Tenants", columns, rows),
+    showMore("tenants", status.tenants.length, TENANTS_SHOWN, isExpanded),
+  ];
+}
