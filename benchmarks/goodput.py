@@ -1,4 +1,4 @@
-"""Weir's goodput against every rival at its best, in the simulator. docs/simulate.md has the method.
+"""Goodput against every rival at its best, in the simulator. docs/simulate.md has the method.
 
 python -m benchmarks.goodput --traces DIR --cache DIR [--sections table] [--cases mixed]
 """
