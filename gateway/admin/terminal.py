@@ -72,8 +72,8 @@ def _heading(status: Status) -> Iterator[RenderableType]:
         f" target, {_rate(status, traffic.shed)} shed, {_rate(status, traffic.failed)} failed"
     )
     yield _text(f"Last {status.window_s:.0f} s: {rates}", "bold")
-    if status.cluster is not None and status.cluster.gateways > 1:
-        yield _text(f"This is one of {status.cluster.gateways} gateways. Figures are its own.")
+    if status.gateways > 1:
+        yield _text(f"This is one of {status.gateways} gateways. Figures are its own.")
     yield _text("")
 
 

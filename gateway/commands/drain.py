@@ -97,8 +97,7 @@ def _left_to_wait_for(status: Status, name: str, waited_s: float) -> str | None:
         raise AdminError(f"{name} was put back before it was empty.")
     if backend.requests:
         return f"{backend.requests} request{'' if backend.requests == 1 else 's'}"
-    is_shared = status.cluster is not None and status.cluster.gateways > 1
-    if not is_shared or backend.health is HealthState.EJECTED:
+    if status.gateways == 1 or backend.health is HealthState.EJECTED:
         return None
     # The ledger holds this gateway's requests only. The engine counts everybody's.
     is_fresh = backend.load_age_s is not None and backend.load_age_s < waited_s - PEER_DELAY_S

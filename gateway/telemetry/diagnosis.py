@@ -214,11 +214,11 @@ def _gateway(status: Status) -> Iterator[Finding]:
     for source, error in status.discovery_errors.items():
         summary = _sentence(f"Discovery of {source} is failing: {error}")
         yield Finding(Severity.WARNING, summary, "The last known backends stay in use.")
-    if status.reload is not None and status.reload.error:
+    if status.reloads is not None and status.reloads.error:
         summary = "The last reload was refused, so the old policy is still in force."
-        yield Finding(Severity.WARNING, summary, status.reload.error)
-    if status.reload is not None and status.reload.needs_restart:
-        names = _names(status.reload.needs_restart)
+        yield Finding(Severity.WARNING, summary, status.reloads.error)
+    if status.reloads is not None and status.reloads.needs_restart:
+        names = _names(status.reloads.needs_restart)
         yield Finding(Severity.INFO, f"The change to {names} takes effect only after a restart.")
 
 

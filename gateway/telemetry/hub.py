@@ -8,26 +8,29 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
-from admission.controller import Controller
 
 from admission import reporting
+from admission.controller import Controller
 from admission.request import Outcome, Ticket
 from admission.status import NoticeKind
 from gateway.recording import Recorder
 from gateway.telemetry.decisions import Decision, Decisions, decision_for, new_decision
 from gateway.telemetry.history import STEP_S, History
-from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, writer_for
+from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, encodable, writer_for
+from gateway.telemetry.status import Reloads
 from gateway.telemetry.tally import NO_ROUTE, Counts, Tally
 
 log = logging.getLogger(__name__)
 
-# Timing every gap would add a clock read and a bucket search to each token. Four streams a second
-# of 200 tokens still put thousands of gaps into a window.
-GAP_SAMPLE_INTERVAL_S = 0.25
+# Timing every gap would add a clock read and a bucket search to each token. Two streams a second
+# of each route, with 200 tokens each, still put thousands of gaps into a window.
+GAP_SAMPLE_INTERVAL_S = 0.5
 KEPT_LAG_SAMPLES = 40  # they come a few times a second
 
 RetryReason = Literal["backend_failed", "longer_context"]
@@ -44,9 +47,9 @@ class Telemetry:
         self.decisions = Decisions()
         self.retries: dict[RetryReason, int] = {"backend_failed": 0, "longer_context": 0}
         self.retries_denied = 0
+        self.reloads = Reloads(loaded_at=self.started_at)
         self._controller = controller
         self._lags_s = deque([0.0], maxlen=KEPT_LAG_SAMPLES)
-        self._next_gap_sample_at = 0.0
         self._notices_logged: set[tuple[NoticeKind, str]] = set()
         self._encode = msgspec.json.Encoder().encode
         self._access_writer = writer_for(STDOUT)
@@ -94,12 +97,13 @@ class Telemetry:
             )
         )
 
-    def samples_gaps(self) -> bool:
+    def samples_gaps(self, ticket: Ticket | None = None) -> bool:
         """Whether the stream that is starting should report its token gaps."""
         now = time.monotonic()
-        if now < self._next_gap_sample_at:
+        route = self.tally.routes[ticket.route.name if ticket and ticket.route else NO_ROUTE]
+        if now < route.next_gap_sample_at:
             return False
-        self._next_gap_sample_at = now + GAP_SAMPLE_INTERVAL_S
+        route.next_gap_sample_at = now + GAP_SAMPLE_INTERVAL_S
         return True
 
     def token_gap(self, ticket: Ticket, gap_s: float) -> None:
@@ -118,6 +122,18 @@ class Telemetry:
     @property
     def worst_lag_s(self) -> float:
         return max(self._lags_s)
+
+    def reloaded(self, error: str | None, needs_restart: Sequence[str] = ()) -> None:
+        now = datetime.now(UTC)
+        before = self.reloads
+        if error is None:
+            applied = before.applied_total + 1
+            self.reloads = Reloads(now, applied, before.refused_total, now, None, (*needs_restart,))
+        else:
+            refused = before.refused_total + 1
+            self.reloads = replace(
+                before, refused_total=refused, attempted_at=now, error=encodable(error)
+            )
 
     def step(self, now: float) -> None:
         """Add a point to the history, and log the notices that have appeared."""

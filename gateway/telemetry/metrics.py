@@ -260,16 +260,15 @@ def _process(status: Status, telemetry: Telemetry) -> Iterator[Metric]:
     yield _family("retries_total", "Requests sent to another backend.", ["reason"], retries)
     denied = telemetry.retries_denied
     yield _single("retries_denied_total", "Retries that the retry budget refused.", denied)
-    reload = status.reload
-    applied, refused = (reload.applied_total, reload.refused_total) if reload else (0, 0)
-    reloads = [(["applied"], applied), (["refused"], refused)]
-    yield _family("config_reloads_total", "Attempts to reload.", ["result"], reloads)
-    is_good = reload is None or reload.ok
+    reloads = telemetry.reloads
+    attempts = [(["applied"], reloads.applied_total), (["refused"], reloads.refused_total)]
+    yield _family("config_reloads_total", "Attempts to reload.", ["result"], attempts)
+    is_good = reloads.error is None
     yield _single("config_last_reload_successful", "0 while the file is refused.", is_good)
-    needs_restart = reload is not None and bool(reload.needs_restart)
+    needs_restart = bool(reloads.needs_restart)
     yield _single("config_restart_needed", "1 if a changed setting is not in force.", needs_restart)
     failing = len(status.discovery_errors)
     yield _single("discovery_sources_failing", "DNS names that cannot be resolved.", failing)
     if status.cluster is not None:
         yield _single("redis_connected", "1 while Redis answers.", status.cluster.connected)
-        yield _single("gateways", "Gateways sharing the fleet.", status.cluster.gateways)
+        yield _single("gateways", "Gateways sharing the fleet.", status.gateways)

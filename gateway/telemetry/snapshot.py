@@ -12,7 +12,6 @@ from gateway.telemetry.status import (
     STALE_LOAD_S,
     STATUS_VERSION,
     BackendView,
-    ClusterView,
     PoolView,
     RouteView,
     Status,
@@ -41,8 +40,8 @@ def take_snapshot(gateway: "Gateway", now: float) -> Status:
         tenants=_tenants(gateway),
         notices=reporting.notices(controller, now),
         discovery_errors=gateway.fleet.discovery_errors(),
-        cluster=_cluster(gateway),
-        reload=gateway.reloader.status if gateway.reloader else None,
+        cluster=gateway.cluster.status() if gateway.cluster else None,
+        reloads=telemetry.reloads if gateway.config_path else None,
         loop_lag_s=telemetry.worst_lag_s,
     )
     return replace(status, diagnosis=diagnose(status))
@@ -100,10 +99,3 @@ def _tenants(gateway: "Gateway") -> list[TenantView]:
         for tenant in reporting.tenant_statuses(gateway.controller)
         if tenant.name in gateway.controller.policy.tenants
     ]
-
-
-def _cluster(gateway: "Gateway") -> ClusterView | None:
-    if gateway.cluster is None:
-        return None
-    cluster = gateway.cluster.status()
-    return ClusterView(cluster.connected, cluster.gateways, cluster.error)

@@ -6,8 +6,8 @@ from enum import StrEnum
 
 from admission.policy import Mode, Slo
 from admission.status import BackendStatus, Notice, PoolStatus, RouteStatus, TenantStatus
+from backends.cluster.status import ClusterStatus
 from backends.health import HealthState
-from gateway.reload import ReloadStatus
 from gateway.telemetry.history import Latencies, Traffic
 
 STATUS_VERSION = 1  # fields may be added without changing it
@@ -30,10 +30,13 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class ClusterView:
-    connected: bool
-    gateways: int  # as last known, this one included
-    error: str | None
+class Reloads:
+    loaded_at: datetime  # of the policy in force
+    applied_total: int = 0
+    refused_total: int = 0
+    attempted_at: datetime | None = None
+    error: str | None = None  # why the last attempt was refused
+    needs_restart: tuple[str, ...] = ()  # changed settings that are not in force
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,10 @@ class Status:
     tenants: list[TenantView]
     notices: list[Notice]
     discovery_errors: dict[str, str]
-    cluster: ClusterView | None  # None without Redis
-    reload: ReloadStatus | None  # None when it runs from flags
+    cluster: ClusterStatus | None  # None without Redis
+    reloads: Reloads | None  # None when there is no file to reload
     loop_lag_s: float  # the worst of the last few seconds
+
+    @property
+    def gateways(self) -> int:
+        return len(self.cluster.gateways) if self.cluster else 1

@@ -32,6 +32,7 @@ class RouteTally(Counts):
         self.ttft = Histogram()
         self.tpot = Histogram()
         self.token_gap = Histogram()
+        self.next_gap_sample_at = 0.0
         self.duration = Histogram()
         self.ttft_error = Histogram()
         self.ttft_underpredicted = 0

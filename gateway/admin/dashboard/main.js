@@ -49,7 +49,7 @@ async function load() {
   const status = await getJson("status");
   const kept = status.started_at === state.status?.started_at ? state.history : [];
   const history = await getJson(`history?after=${kept.at(-1)?.id ?? 0}`);
-  const policyKey = `${status.started_at} ${status.reload?.loaded_at}`;
+  const policyKey = `${status.started_at} ${status.reloads?.loaded_at}`;
   if (policyKey !== state.policyKey) byId("policy").textContent = await getText("policy");
   // The list stands still while it is being read.
   const isPaused = byId("decisions").matches(":hover:has(li)") || hasSelection(byId("decisions"));

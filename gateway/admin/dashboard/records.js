@@ -1,7 +1,7 @@
 // Recent decisions, and the state of the policy.
 
 import { flagged, h } from "./dom.js";
-import { SHEDS, clock, count, dateAndClock, duration, plural, words } from "./format.js";
+import { SHEDS, clock, count, dateAndClock, duration, percent, plural, words } from "./format.js";
 
 export function decisions(list, isFiltered) {
   if (list.length === 0) {
@@ -41,27 +41,32 @@ function outcome(each) {
 }
 
 export function policyState(status) {
-  const { reload, cluster } = status;
+  const { reloads, cluster } = status;
   const facts = [
-    ["Source", reload ? ["A file, ", h("code", reload.digest)] : "Not a file, so it is never reloaded"],
-    ["In force since", dateAndClock(reload ? reload.loaded_at * 1000 : status.started_at)],
-    reload && ["Last reload", lastReload(reload)],
+    ["In force since", dateAndClock(reloads?.loaded_at ?? status.started_at)],
+    ["Last reload", reloads ? lastReload(reloads) : "None: it does not run from a file"],
     ["Mode", mode(status.mode_override)],
     cluster && [
       "Redis",
       cluster.connected
-        ? flagged("ok", `connected, ${plural(cluster.gateways, "gateway")}`)
+        ? flagged("ok", `connected, ${plural(cluster.gateways.length, "gateway")}`)
         : flagged("warning", cluster.error ?? "not connected"),
     ],
+    cluster && ["Gateways", cluster.gateways.map(gateway)],
     ["Event loop lag", duration(status.loop_lag_s)],
   ].filter(Boolean);
   return h("dl.state", facts.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }
 
+function gateway({ name, own, running, waiting, share }) {
+  const load = `${count(running)} running, ${count(waiting)} waiting, ${percent(share)} of the fleet`;
+  return h("small", h("code", name), own ? " (this one): " : ": ", load);
+}
+
 function lastReload(reload) {
   if (reload.attempted_at == null) return "None";
-  const when = dateAndClock(reload.attempted_at * 1000);
-  if (!reload.ok) return [flagged("warning", `refused, ${when}`), h("small", reload.error)];
+  const when = dateAndClock(reload.attempted_at);
+  if (reload.error) return [flagged("warning", `refused, ${when}`), h("small", reload.error)];
   const pending = reload.needs_restart.join(", ");
   return [flagged("ok", `applied, ${when}`), pending ? h("small", `Needs a restart: ${pending}`) : null];
 }

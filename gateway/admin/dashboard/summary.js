@@ -8,7 +8,7 @@ const LABELS = { critical: "Critical", warning: "Warning", ok: "OK", info: "Note
 const KEPT_SHARE = 0.95; // as in the diagnosis
 
 export function scope(status) {
-  const gateways = status.cluster?.gateways ?? 1;
+  const gateways = status.cluster?.gateways.length ?? 1;
   return [
     status.demo_phase != null && h("span", h("b.badge", "Simulated"), status.demo_phase),
     gateways > 1 &&
