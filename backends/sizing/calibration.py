@@ -26,7 +26,8 @@ _FIT_ROUNDS = 6
 # The poorest tokenizers spend about four times the prior on Chinese. Beyond this, the count is not
 # of the text that we measured.
 _MOST_SURPRISE = 8.0
-_MOST_WEIGHT = 10_000.0  # the longest built-in system texts are a few thousand tokens
+_LONGEST_TEMPLATE_TOKENS = 2000  # some templates hold a long system text
+_MOST_WEIGHT = 10_000.0  # no sound export holds a larger number
 _EXPORT_VERSION = 1.0  # changes whenever TERMS does
 
 _SPREADS = np.array([term.spread for term in TERMS])
@@ -60,7 +61,7 @@ class Calibration:
     def learn(self, features: Features, tokens: int, client: str) -> None:
         self._credit -= 1
         expected = max(PRIOR.tokens(features), 1.0)
-        most = expected * _MOST_SURPRISE + _MOST_WEIGHT * features.form.chats / 10
+        most = expected * _MOST_SURPRISE + _LONGEST_TEMPLATE_TOKENS * features.form.chats
         if not expected / _MOST_SURPRISE <= tokens <= most:
             return
         counts = features.counts()
@@ -85,7 +86,7 @@ class Calibration:
             return
         self._adopted_samples = int(samples)
         self._prior = np.array(weights, dtype=float)
-        self._use(self._prior.copy())
+        self._use(self._prior)
 
     def _evict(self) -> None:
         """Drop the oldest sample of the commonest kind, from the client that has the most."""
@@ -125,15 +126,9 @@ class Calibration:
             weights = np.linalg.solve(
                 weighted @ rows + np.diag(stiffness), weighted.sum(axis=1) + stiffness * self._prior
             )
-            # A weight that has left the estimator's range is pinned for the next round.
-            classes = weights[: estimate.CLASS_COUNT]
-            outside = (classes < estimate.LEAST_BYTE_WEIGHT) | (classes > estimate.MOST_BYTE_WEIGHT)
-            stiffness[: estimate.CLASS_COUNT][outside] *= 10
         self._use(weights)
 
     def _use(self, weights: NDArray[np.float64]) -> None:
-        classes = weights[: estimate.CLASS_COUNT]
-        classes.clip(estimate.LEAST_BYTE_WEIGHT, estimate.MOST_BYTE_WEIGHT, out=classes)
         self._weights = weights
         self.estimator = Estimator(weights.tolist())
 

@@ -8,8 +8,8 @@ import msgspec
 
 from backends.sizing.parsing import encode, is_true
 
-# With these a client could jump vLLM's queue or steer its KV transfers.
-STRIPPED_FIELDS = frozenset({"priority", "kv_transfer_params", "vllm_xargs"})
+# With these a client could jump vLLM's queue or steer its cache transfers.
+STRIPPED_FIELDS = frozenset({"priority", "kv_transfer_params", "ec_transfer_params", "vllm_xargs"})
 # Salts that the gateway makes start with this, and a client's own never reaches vLLM with it.
 _SALT_PREFIX = "weir:"
 
@@ -55,7 +55,7 @@ def take_apart(raw: bytes, *, to_keep: bool = False) -> Members:
     values = _values(raw)
     for name in STRIPPED_FIELDS:
         values.pop(name, None)
-    editable = {
+    editable: dict[str, bytes] = {
         name: bytes(values.pop(name))
         for name in ("model", "cache_salt", "stream_options")
         if name in values

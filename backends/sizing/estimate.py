@@ -10,6 +10,9 @@ from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 EXCERPT_BYTES = 4096  # a longer text is judged by this much of it, so the cost is constant
 _WINDOWS = 32
 
@@ -82,10 +85,7 @@ _TEXT_TERMS = CLASS_COUNT + len(_PAIRS)
 _class_of = {byte: index for index, (members, _) in enumerate(_BYTE_CLASSES) for byte in members}
 _CLASS_OF = bytes(_class_of[byte] for byte in range(256))
 
-# A class's weight is kept in one byte, so that one translation and one sum weigh a text.
-LEAST_BYTE_WEIGHT = -0.3
-_WEIGHT_STEP = 0.0125
-MOST_BYTE_WEIGHT = LEAST_BYTE_WEIGHT + 255 * _WEIGHT_STEP
+_BYTE_PAIR = np.dtype("<u2")
 _LEAST_TOKENS_PER_BYTE = 1 / 16  # so that no mix of bytes is free
 
 
@@ -97,6 +97,11 @@ def excerpt(text: bytes, size_bytes: int) -> bytes:
     last = len(text) - width
     starts = [window * last // (_WINDOWS - 1) for window in range(_WINDOWS)]
     return b"".join([text[start : start + width] for start in starts])
+
+
+def _pairs(text: bytes) -> NDArray[np.uint16]:
+    """Each byte together with the next, as one number."""
+    return np.ndarray(len(text), _BYTE_PAIR, text + b"\n", 0, (1,))
 
 
 class Features(NamedTuple):
@@ -111,9 +116,10 @@ class Features(NamedTuple):
         """How much the prompt has of each of TERMS."""
         if self.counted_tokens is not None or not self.excerpt:
             return [*[0.0] * _TEXT_TERMS, *self.form, self.counted_tokens or 0.0]
+        pairs = _pairs(self.excerpt.translate(_FOLD))
         counts = [
             *map(self.excerpt.translate(_CLASS_OF).count, range(CLASS_COUNT)),
-            *map(self.excerpt.translate(_FOLD).count, _PAIRS),
+            *(int(np.count_nonzero(pairs == int.from_bytes(pair, "little"))) for pair in _PAIRS),
         ]
         scale = self.text_bytes / len(self.excerpt)
         return [*(count * scale for count in counts), *self.form, 0.0]
@@ -123,9 +129,13 @@ class Estimator:
     """The dot product of `Features.counts` and the weights, arranged to be quick."""
 
     def __init__(self, weights: Sequence[float]) -> None:
-        steps = [round((weight - LEAST_BYTE_WEIGHT) / _WEIGHT_STEP) for weight in weights]
-        self._steps_of = bytes(steps[index] for index in _CLASS_OF)
-        self._pair_weights = weights[CLASS_COUNT:_TEXT_TERMS]
+        # The weight of a byte, given the byte after it: one look-up a byte then weighs a text.
+        by_byte = np.array(weights, dtype=np.float32)[list(_CLASS_OF)]
+        table = np.tile(by_byte, (256, 1))
+        folded = np.frombuffer(_FOLD, dtype=np.uint8)
+        for (first, second), weight in zip(_PAIRS, weights[CLASS_COUNT:], strict=False):
+            table[np.ix_(folded == second, folded == first)] += weight
+        self._weigh = table.ravel().take
         self._form_weights = weights[_TEXT_TERMS:-1]
         self._tokenizer_weight = weights[-1]
 
@@ -135,9 +145,7 @@ class Estimator:
         if counted_tokens is not None:
             tokens += counted_tokens * self._tokenizer_weight
         elif text:
-            weight = sum(text.translate(self._steps_of)) * _WEIGHT_STEP
-            weight += sum(map(mul, map(text.translate(_FOLD).count, _PAIRS), self._pair_weights))
-            tokens += (weight / len(text) + LEAST_BYTE_WEIGHT) * text_bytes
+            tokens += float(np.add.reduce(self._weigh(_pairs(text)))) * text_bytes / len(text)
         return max(tokens, text_bytes * _LEAST_TOKENS_PER_BYTE)
 
 

@@ -15,7 +15,7 @@ MAX_DEPTH = 200
 # At up to 100 bytes each once parsed, this keeps a body's memory to about 400 MB.
 MAX_ELEMENTS = 4_000_000
 
-_TOO_DEEP = f"The request body is nested more than {MAX_DEPTH} levels deep."
+TOO_DEEP = f"The request body is nested more than {MAX_DEPTH} levels deep."
 _decode = msgspec.json.Decoder().decode
 _INT = TypeAdapter(int)
 _BOOL = TypeAdapter(bool)
@@ -34,7 +34,7 @@ def parse_object(raw: bytes) -> dict[str, Any]:
             # vLLM's parser also takes NaN, 1e999, lone surrogates, a BOM and UTF-16.
             fields = json.loads(raw)
     except RecursionError:
-        raise BadBody(_TOO_DEEP) from None
+        raise BadBody(TOO_DEEP) from None
     except ValueError as error:
         raise NotJson(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
@@ -45,7 +45,7 @@ def parse_object(raw: bytes) -> dict[str, Any]:
         level = gc.get_referents(*level)  # the members of every array and object, at C speed
         if not level:
             return fields
-    raise BadBody(_TOO_DEEP)
+    raise BadBody(TOO_DEEP)
 
 
 def _has_too_many_elements(raw: bytes) -> bool:

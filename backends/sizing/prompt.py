@@ -3,6 +3,7 @@
 Nothing here judges a body. A value of an unexpected shape is counted as the JSON it is written in.
 """
 
+import contextlib
 from array import array
 from typing import Any
 
@@ -62,22 +63,23 @@ class Prompt:
                 self.plain = False
         elif api.work is Work.SCORE:
             self._pairs(fields)
-        elif inputs := fields.get("input") or fields.get("prompt"):
-            self._prompts(inputs)
-        elif fields.get("messages"):
-            self._chat(fields)
         else:
-            self._extra(fields)
+            inputs = fields.get("input") or fields.get("prompt")
+            self._prompts(inputs)
+            if fields.get("messages"):
+                self._chat(fields)
+            elif not inputs:
+                self._extra(fields)
+        options = fields.get("chat_template_kwargs")
+        if options and len(encode(options)) > _TEMPLATE_SWITCHES_BYTES:
+            self._extra(options)
 
     def _chat(self, fields: dict[str, Any]) -> None:
         self._conversation(None, fields.get("tools"), fields.get("messages"))
-        if extra := fields.get("documents"):
-            self._extra(extra)
-        if extra := fields.get("chat_template"):
-            self._extra(extra)
-        extra = fields.get("chat_template_kwargs")
-        if extra and len(encode(extra)) > _TEMPLATE_SWITCHES_BYTES:
-            self._extra(extra)
+        if documents := fields.get("documents"):
+            self._extra(documents)
+        if template := fields.get("chat_template"):
+            self._extra(template)
 
     def _conversation(self, system: Any, tools: Any, messages: Any) -> None:
         """Chat templates put the system text first, then the tools, then the turns."""
@@ -90,9 +92,11 @@ class Prompt:
             self._message(messages[0])
             messages = messages[1:]
         if tools:
-            spaced = msgspec.json.format(encode(tools), indent=0)  # as templates write JSON
-            self.tool_bytes = len(spaced)
-            self.texts.append(spaced.decode())
+            written = encode(tools)
+            with contextlib.suppress(msgspec.DecodeError):  # a lone surrogate
+                written = msgspec.json.format(written, indent=0)  # spaced as templates write it
+            self.tool_bytes = len(written)
+            self.texts.append(written.decode())
         for message in messages:
             self._message(message)
 
@@ -107,6 +111,8 @@ class Prompt:
             self._content(message.get("content"))
             if calls := message.get("tool_calls"):
                 self._tool_calls(calls)
+            if "type" in message and "content" not in message:
+                self._part(message)
         else:
             self._part(message)  # the Responses API lists calls and results beside messages
 
@@ -211,10 +217,11 @@ class Prompt:
 
     def _pairs(self, fields: dict[str, Any]) -> None:
         self.plain = False
-        queries = _first_as_list(fields, ("query", "queries", "text_1", "data_1"))
-        documents = _first_as_list(fields, ("documents", "items", "text_2", "data_2"))
+        queries = _gather(fields, ("query", "queries", "text_1", "data_1"))
+        documents = _gather(fields, ("documents", "items", "text_2", "data_2"))
         self.prompts = max(len(queries), len(documents), 1)
         self._content(queries)
+        self._text(fields.get("instruction"))
         if len(queries) == 1:
             query_bytes = sum(len(text.encode(errors="replace")) for text in self.texts)
             self.repeated_bytes = query_bytes * (self.prompts - 1)
@@ -234,6 +241,10 @@ class Prompt:
             self.texts.append(encode(value).decode())
 
 
-def _first_as_list(fields: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
-    value: Any = next((fields[name] for name in names if fields.get(name)), [])
-    return value if isinstance(value, list) else [value]
+def _gather(fields: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+    """The values under all these names, so that a short decoy cannot hide the one vLLM reads."""
+    found: list[Any] = []
+    for name in names:
+        if value := fields.get(name):
+            found += value if isinstance(value, list) else [value]
+    return found

@@ -19,7 +19,7 @@ from backends.sizing.tokenizer import Tokenizer
 from backends.sizing.workers import Workers, is_heavy
 from backends.upstream import Upstream
 
-MAX_MODELS = 128  # at about 150 KB each; the one that has gone longest without an answer is dropped
+MAX_MODELS = 64  # at about 400 KB each; the one that has gone longest without an answer is dropped
 _INLINE_TOKENIZER_BYTES = 8192  # counting this much costs about as much as the trip to a thread
 
 

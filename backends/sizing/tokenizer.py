@@ -29,9 +29,9 @@ def load_tokenizers(sources: Mapping[str, str]) -> dict[str, Tokenizer]:
             path = _local_path(source) or _download(source)
             loaded[model] = _load(path, path.stat().st_mtime_ns)
         except Exception as error:  # neither library has a base class for its errors
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
             raise TokenizerError(
-                f"cannot load the tokenizer {source!r} of model {model!r}: {cause}. "
+                f"cannot load the tokenizer {source!r} of model {model!r}: {cause.rstrip('.')}. "
                 f"Name a {_FILE_NAME} file, its folder, or a Hugging Face model that has one "
                 "(a gated model needs HF_TOKEN); or name none, and sizes are estimated"
             ) from error

@@ -14,15 +14,20 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from admission.request import Outcome
 from backends.apis import Api
 from backends.sizing.editing import take_apart
 from backends.sizing.errors import BadBody
 from backends.sizing.measure import Measure, measure
+from backends.sizing.parsing import TOO_DEEP
 
-# Within both of these, a body holds the event loop for a few milliseconds at worst.
+# Within these, a body holds the event loop for a few milliseconds at worst. Nor can it nest near
+# Python's recursion limit, even under a duplicate key, so it is safe to take apart later.
 _INLINE_BYTES = 256 * 1024
-_INLINE_ELEMENTS = 4096
+_INLINE_CONTAINERS = 700
+_INLINE_COMMAS = 4096
 # One worker takes only the bodies below this size, so that they never wait behind huge ones.
 _HUGE_BYTES = 2 * 2**20
 _MAX_WAITING_BYTES = 256 * 2**20  # for each worker: eight bodies at the default size limit
@@ -32,9 +37,15 @@ _NICENESS = 5  # streams come first when cores are short
 
 
 def is_heavy(raw: bytes) -> bool:
-    if len(raw) <= _INLINE_ELEMENTS:
+    if len(raw) <= 2 * _INLINE_CONTAINERS:
         return False
-    return len(raw) > _INLINE_BYTES or sum(map(raw.count, b",[{")) > _INLINE_ELEMENTS
+    if len(raw) > _INLINE_BYTES:
+        return True
+    data = np.frombuffer(raw, np.uint8)  # much faster than bytes.count
+    containers = np.count_nonzero((data | 0x20) == ord("{"))  # "[" differs by that one bit
+    return bool(
+        containers > _INLINE_CONTAINERS or np.count_nonzero(data == ord(",")) > _INLINE_COMMAS
+    )
 
 
 class Workers:
@@ -87,11 +98,11 @@ class _Worker:
             pickle.dump((api, len(raw), salt), process.stdin)
             process.stdin.write(raw)
             process.stdin.flush()
-            reply: Measure | BadBody
-            reply, retiring = pickle.load(process.stdout)
+            answer: tuple[Measure | BadBody, bool] = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self._stop()
             return BadBody("The process that reads large requests failed.", Outcome.OVERLOADED)
+        reply, retiring = answer
         if retiring:
             self._stop()
         return reply
@@ -121,10 +132,12 @@ def _peak_memory_bytes() -> int:
 def _answer(api: Api, raw: bytes, salt: str | None) -> Measure | BadBody:
     try:
         result = measure(api, raw, salt)
+        if result.is_json:
+            result.members = take_apart(raw, to_keep=True)
     except BadBody as error:
         return error.with_traceback(None)
-    if result.is_json:
-        result.members = take_apart(raw, to_keep=True)
+    except RecursionError:
+        return BadBody(TOO_DEEP)
     return result
 
 
