@@ -123,5 +123,7 @@ class Settings:
     autoscaling: Headroom = field(default_factory=Headroom)
     # What the reader found, rather than what it was told.
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    # Each file that was read, the configuration itself first, with the SHA-256 of its bytes.
-    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    # Each file that was read, the configuration itself first, with its bytes.
+    sources: Mapping[str, bytes] = field(default_factory=dict, compare=False, repr=False)
+    # Top-level settings that flags gave in place of the file's. A reload keeps them.
+    overrides: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)

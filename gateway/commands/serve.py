@@ -1,0 +1,100 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gateway import app
+from gateway.commands.errors import fail
+from gateway.config import ConfigError, Settings
+from gateway.config.flags import TOP_LEVEL, settings_from_flags
+from gateway.config.load import flag_for, load_settings
+
+_ANY = "With flags or a file"
+_FLAGS = "Without a file"
+_LONG = "A second pool, for long prompts"
+
+
+def _option(panel: str, metavar: str, text: str, envvar: str | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, envvar=envvar)
+
+
+def serve(
+    context: typer.Context,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            "--config", "-c", metavar="FILE", help="Reloaded on SIGHUP and when it changes."
+        ),
+    ] = None,
+    backend: Annotated[
+        list[str] | None, _option(_FLAGS, "URL", "A vLLM replica. Repeat it for more.")
+    ] = None,
+    ttft: Annotated[
+        str | None, _option(_FLAGS, "TIME", "The target for the first token, such as 400ms.")
+    ] = None,
+    tpot: Annotated[
+        str | None, _option(_FLAGS, "TIME", "The target per output token, such as 40ms.")
+    ] = None,
+    queue_timeout: Annotated[
+        str | None, _option(_FLAGS, "TIME", "How long a request may wait. Default: 30s.")
+    ] = None,
+    max_num_seqs: Annotated[
+        str | None, _option(_FLAGS, "N", "As given to vLLM. Default: 256.")
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        str | None, _option(_FLAGS, "N", "As given to vLLM. Default: 2048.")
+    ] = None,
+    backend_api_key: Annotated[
+        str | None, _option(_FLAGS, "KEY", "The replicas' API key.", "WEIR_BACKEND_API_KEY")
+    ] = None,
+    long_backend: Annotated[
+        list[str] | None, _option(_LONG, "URL", "A replica for long prompts. Repeat it for more.")
+    ] = None,
+    long_prompt_tokens: Annotated[
+        str | None, _option(_LONG, "N", "A prompt is long from this size. Default: 4096.")
+    ] = None,
+    long_ttft: Annotated[
+        str | None, _option(_LONG, "TIME", "The target for their first token. Default: none.")
+    ] = None,
+    long_max_num_seqs: Annotated[
+        str | None, _option(_LONG, "N", "If it differs from --max-num-seqs.")
+    ] = None,
+    long_max_num_batched_tokens: Annotated[
+        str | None, _option(_LONG, "N", "If it differs from --max-num-batched-tokens.")
+    ] = None,
+    listen: Annotated[
+        str | None, _option(_ANY, "HOST:PORT", "For clients. Default: 127.0.0.1:8080.")
+    ] = None,
+    admin_listen: Annotated[
+        str | None, _option(_ANY, "HOST:PORT", "For the dashboard. Default: 127.0.0.1:8081.")
+    ] = None,
+    admin_token: Annotated[
+        str | None,
+        _option(_ANY, "TOKEN", "For admin calls that change things.", "WEIR_ADMIN_TOKEN"),
+    ] = None,
+    redis: Annotated[str | None, _option(_ANY, "URL", "For several gateways on one fleet.")] = None,
+    mode: Annotated[
+        str | None, _option(_ANY, "enforce|observe", "observe holds nothing back, and records.")
+    ] = None,
+) -> None:
+    """Run the gateway, from flags or from a configuration file.
+
+    For example: weir serve --backend http://127.0.0.1:8000 --ttft 400ms --tpot 40ms
+    """
+    flags = {name: value for name, value in context.params.items() if value}
+    flags.pop("config", None)
+    try:
+        settings = _settings(config, flags)
+    except ConfigError as error:
+        fail(error)
+    app.serve(settings, config)
+
+
+def _settings(config: Path | None, flags: dict[str, Any]) -> Settings:
+    if config is None:
+        if "backend" not in flags:
+            fail("Give --backend URL or --config FILE. To try Weir with no GPU, run: weir demo")
+        return settings_from_flags(flags)
+    if stray := [flag_for(name) for name in flags if name not in TOP_LEVEL]:
+        fail(f"{', '.join(stray)} cannot be used with --config; put it in the file")
+    return load_settings(config, overrides=flags)

@@ -1,0 +1,63 @@
+"""Warnings: what a valid configuration says that its author probably did not mean."""
+
+from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Policy
+from admission.routing import unreachable_routes
+from gateway.config.problems import Report
+from gateway.config.settings import Settings
+
+
+def advise(settings: Settings, report: Report) -> None:
+    _advise_on_pools(settings.policy, report)
+    _advise_on_routes(settings, report)
+    _advise_on_access(settings, report)
+
+
+def _advise_on_pools(policy: Policy, report: Report) -> None:
+    used = {name for route in policy.routes for name in (*route.pools, *route.borrow)}
+    for name, pool in policy.pools.items():
+        assumed = []
+        if pool.max_num_seqs is None:
+            assumed.append(f"max_num_seqs {ASSUMED_MAX_NUM_SEQS}")
+        if pool.max_num_batched_tokens is None:
+            assumed.append(f"max_num_batched_tokens {ASSUMED_MAX_NUM_BATCHED_TOKENS}")
+        if assumed:
+            report.warn(
+                ("pools", name),
+                f"assuming {' and '.join(assumed)}; vLLM does not publish its limits, "
+                "so set those it runs with (its defaults on an H100 are 1024 and 8192)",
+            )
+        if name not in used:
+            report.warn(("pools", name), "no route sends traffic to this pool")
+
+
+def _advise_on_routes(settings: Settings, report: Report) -> None:
+    unreachable = dict(unreachable_routes(settings.policy))
+    for index, route in enumerate(settings.policy.routes):
+        reason = unreachable.get(route.name)
+        if route.match.objectives and not settings.access.trusted_edge:
+            reason = "objectives are read only with trusted_edge: true"
+        if reason:
+            report.warn(("routes", index), f"route '{route.name}' can never match: {reason}")
+        guarded = route.match.tenants or settings.access.trusted_edge
+        if route.match.headers and route.priority > 0 and not guarded:
+            message = "any client can send this header, and so raise its own priority"
+            report.warn(("routes", index, "match", "headers"), message)
+
+
+def _advise_on_access(settings: Settings, report: Report) -> None:
+    access = settings.access
+    if not settings.policy.tenants or access.default_tenant is not None:
+        for name, connection in settings.connections.items():
+            if connection.api_key:
+                report.warn(
+                    ("pools", name, "api_key"),
+                    "the pool is open: Weir adds this key for clients that have none; "
+                    "to require one, list tenants with keys and no default",
+                )
+    if access.tenant_header and not settings.policy.tenants:
+        report.warn(("tenant_header",), "has no effect, as there are no tenants")
+    if not settings.admin_listen.is_loopback and settings.admin_token is None:
+        report.warn(
+            ("admin_listen",),
+            "is not loopback and there is no admin_token, so drains and other changes are refused",
+        )

@@ -1,0 +1,294 @@
+"""Builds the admission policy from a file's sections, and refuses its contradictions."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from admission.policy import (
+    ASSUMED_MAX_NUM_BATCHED_TOKENS,
+    ASSUMED_MAX_NUM_SEQS,
+    BACKGROUND_MAX_BACKEND_SHARE,
+    BACKGROUND_QUEUE_TIMEOUT_S,
+    DEFAULT_MIN_SHARE,
+    DEFAULT_QUEUE_TIMEOUT_S,
+    Bounds,
+    Match,
+    Policy,
+    Pool,
+    Route,
+    Slo,
+    Tenant,
+)
+from backends.apis import APIS
+from gateway.config.addresses import backend_endpoint, local_form
+from gateway.config.model import ConfigFile, MatchSection, PoolSection, RouteSection
+from gateway.config.problems import Report, Where, no_such, spell
+
+LONG_POOL = "long"
+LONG_PROMPT_TOKENS = 4096  # two steps of vLLM's smallest default token budget
+_SHARE_SLACK = 1e-6  # lets shares such as 0.1 + 0.2 + 0.7 add up to 1
+
+
+def build_policy(file: ConfigFile, report: Report) -> Policy:
+    pools = {name: _pool(name, section, report) for name, section in file.pools.items()}
+    _check_backends(file, report)
+    sections = file.routes or _default_routes(file.pools, report)
+    routes = [_route(section, index, file, report) for index, section in enumerate(sections)]
+    _check_unique("routes", [route.name for route in routes], report)
+    return Policy(
+        pools=pools,
+        routes=_with_default_shares(routes, sections, report),
+        tenants=_tenants(file, [route.name for route in routes], report),
+        aliases=_aliases(file, report),
+        mode=file.mode,
+        max_queued=file.limits.max_queued,
+        max_queued_bytes=file.limits.max_queued_bytes,
+    )
+
+
+def given(values: Iterable[str | None] | None) -> tuple[str, ...]:
+    """A list's values in order, without holes or repeats."""
+    return tuple(dict.fromkeys(value for value in values or () if value is not None))
+
+
+def _pool(name: str, section: PoolSection, report: Report) -> Pool:
+    where = ("pools", name)
+    if section.backends and not given(section.backends):
+        report.error((*where, "backends"), "must list at least one backend")
+    sequences, budget = section.max_num_seqs, section.max_num_batched_tokens
+    if sequences and sequences > (budget or ASSUMED_MAX_NUM_BATCHED_TOKENS):
+        reason = "each running sequence takes one token of every step's budget"
+        if budget:
+            message = f"{sequences} is above max_num_batched_tokens ({budget}), but {reason}"
+            report.error((*where, "max_num_seqs"), message)
+        else:
+            message = f"must be set, to {sequences} (max_num_seqs) or more: {reason}"
+            report.error((*where, "max_num_batched_tokens"), message)
+    elif budget and not sequences and budget < ASSUMED_MAX_NUM_SEQS:
+        message = f"must be set, as the assumed {ASSUMED_MAX_NUM_SEQS} is above the token budget"
+        report.error((*where, "max_num_seqs"), message)
+    return Pool(
+        name=name,
+        backends=given(section.backends),
+        max_num_seqs=sequences,
+        max_num_batched_tokens=budget,
+        max_prefill_backlog_tokens=section.max_prefill_backlog_tokens,
+        models=given(section.models),
+        max_model_len=section.max_model_len,
+        kv_cache_tokens=section.kv_cache_tokens,
+        prefix_affinity=section.prefix_affinity,
+    )
+
+
+def _check_backends(file: ConfigFile, report: Report) -> None:
+    """A server listed twice would have two ledgers, and so twice its limits."""
+    own = {local_form(file.listen): "listen", local_form(file.admin_listen): "admin_listen"}
+    pool_of: dict[object, str] = {}
+    for name, section in file.pools.items():
+        for index, backend in enumerate(section.backends):
+            if backend is None:
+                continue
+            where = ("pools", name, "backends", index)
+            endpoint = backend_endpoint(backend)
+            if endpoint[0] in own:
+                message = f"{backend} is Weir's own {own[endpoint[0]]} address; move one of them"
+                report.error(where, message)
+            elif pool_of.get(endpoint) == name:
+                report.error(where, f"{backend} is listed twice")
+            elif endpoint in pool_of:
+                report.error(
+                    where,
+                    f"{backend} is also in pool '{pool_of[endpoint]}'; "
+                    "keep it in one pool, and share it with a route's borrow",
+                )
+            pool_of.setdefault(endpoint, name)
+
+
+def _default_routes(pools: Mapping[str, PoolSection], report: Report) -> list[RouteSection]:
+    route = RouteSection.model_construct
+    if len(pools) == 2 and LONG_POOL in pools:
+        [short] = pools.keys() - {LONG_POOL}
+        long_prompts = MatchSection.model_construct(min_prompt_tokens=LONG_PROMPT_TOKENS)
+        return [
+            route(name="long-document", match=long_prompts, pool=LONG_POOL),
+            route(name="short-chat", pool=short, borrow=[LONG_POOL]),
+        ]
+    if len(pools) <= 1:
+        return [route(name="default", pool=name) for name in pools]
+    report.warn(
+        ("pools",),
+        "there are no routes, so each request goes to the first pool that serves its model",
+    )
+    return [route(pool=name) for name in pools]
+
+
+def _route(section: RouteSection, index: int, file: ConfigFile, report: Report) -> Route:
+    where = ("routes", index)
+    pools = _route_pools(section, where, file.pools, report)
+    for position, name in enumerate(section.borrow):
+        if name in pools:
+            report.error((*where, "borrow", position), f"'{name}' is the route's own pool")
+    _check_known("pool", section.borrow, file.pools, (*where, "borrow"), report)
+
+    queue_timeout_s, backend_share = DEFAULT_QUEUE_TIMEOUT_S, 1.0
+    if section.background:
+        queue_timeout_s, backend_share = BACKGROUND_QUEUE_TIMEOUT_S, BACKGROUND_MAX_BACKEND_SHARE
+        if section.min_share:
+            report.error((*where, "min_share"), "a background route has no guaranteed share")
+    return Route(
+        name=section.name or _default_route_name(section, index, file),
+        pools=pools,
+        match=_match(section.match, (*where, "match"), file, report),
+        borrow=given(section.borrow),
+        slo=Slo(section.slo.ttft, section.slo.tpot, section.slo.itl),
+        priority=section.priority,
+        queue_timeout_s=queue_timeout_s if section.queue_timeout is None else section.queue_timeout,
+        min_share=section.min_share or 0.0,
+        order=section.order,
+        background=section.background,
+        max_backend_share=section.max_backend_share or backend_share,
+        max_concurrency=section.max_concurrency,
+        max_queued=section.max_queued,
+        mode=section.mode,
+    )
+
+
+def _default_route_name(section: RouteSection, index: int, file: ConfigFile) -> str:
+    """Its pool's name where that is unambiguous, as a name should survive a reordering."""
+    pool = section.pool
+    rivals = [other for other in file.routes if pool == (other.name or other.pool)]
+    return pool if pool and pool.isascii() and len(rivals) <= 1 else f"route-{index + 1}"
+
+
+def _route_pools(
+    section: RouteSection, where: Where, pools: Collection[str], report: Report
+) -> dict[str, float]:
+    if section.split:
+        if section.pool:
+            report.error((*where, "split"), "give either pool or split, not both")
+        for name, weight in section.split.items():
+            if name not in pools:
+                report.error((*where, "split", name), no_such("pool", name, pools))
+            elif weight is None:
+                report.error((*where, "split", name), "needs a weight")
+        if not any(section.split.values()):
+            report.error((*where, "split"), "at least one weight must be above zero")
+        return {name: weight for name, weight in section.split.items() if weight}
+    if section.pool:
+        if pools and section.pool not in pools:
+            report.error((*where, "pool"), no_such("pool", section.pool, pools))
+        return {section.pool: 1.0}
+    if len(pools) > 1:
+        report.error((*where, "pool"), "must be set, as there is more than one pool")
+        return {}
+    return dict.fromkeys(pools, 1.0)
+
+
+def _match(section: MatchSection, where: Where, file: ConfigFile, report: Report) -> Match:
+    def bounds(kind: str) -> Bounds:
+        least, most = getattr(section, f"min_{kind}"), getattr(section, f"max_{kind}")
+        if most is not None and least > most:
+            report.error((*where, f"min_{kind}"), f"{least} is above max_{kind} ({most})")
+        return Bounds(least, most)
+
+    if section.tenants:
+        tenants = given(tenant.name for tenant in file.tenants or ())
+        _check_known("tenant", section.tenants, tenants, (*where, "tenants"), report)
+    paths = [*APIS, *given(file.extra_paths)]
+    _check_known("path", section.paths, paths, (*where, "paths"), report)
+    headers = {}
+    for name, values in section.headers.items():
+        if name in ("authorization", "x-api-key"):
+            report.error((*where, "headers", name), "give the key to a tenant, and match on that")
+        allowed = _some(values, (*where, "headers", name), report)
+        headers[name] = frozenset() if "*" in allowed else allowed
+    return Match(
+        prompt_tokens=bounds("prompt_tokens"),
+        uncached_tokens=bounds("uncached_tokens"),
+        total_tokens=bounds("total_tokens"),
+        models=_some(section.models, (*where, "models"), report),
+        paths=_some(section.paths, (*where, "paths"), report),
+        tenants=_some(section.tenants, (*where, "tenants"), report),
+        headers=headers,
+        objectives=_some(section.objectives, (*where, "objectives"), report),
+    )
+
+
+def _with_default_shares(
+    routes: list[Route], sections: list[RouteSection], report: Report
+) -> tuple[Route, ...]:
+    """Routes that name no share divide what the others leave, so a default is never a mistake."""
+    claimed: dict[str, float] = {}
+    unclaimed: dict[str, int] = {}
+    takes_default = [section.min_share is None and not section.background for section in sections]
+    for index, route in enumerate(routes):
+        for pool in route.pools:
+            unclaimed[pool] = unclaimed.get(pool, 0) + takes_default[index]
+            claimed[pool] = claimed.get(pool, 0.0) + route.min_share
+            if route.min_share and claimed[pool] > 1 + _SHARE_SLACK:
+                report.error(
+                    ("routes", index, "min_share"),
+                    f"the shares of pool '{pool}' add up to {claimed[pool]:g}, which is over 1",
+                )
+
+    def with_default(route: Route) -> Route:
+        left = [max(0.0, 1 - claimed[pool]) / unclaimed[pool] for pool in route.pools]
+        return replace(route, min_share=round(min([DEFAULT_MIN_SHARE, *left]), 12))
+
+    return tuple(
+        with_default(route) if default else route
+        for route, default in zip(routes, takes_default, strict=True)
+    )
+
+
+def _tenants(file: ConfigFile, routes: list[str], report: Report) -> dict[str, Tenant]:
+    sections = file.tenants or []
+    _check_unique("tenants", [section.name for section in sections], report)
+    tenants = {}
+    for index, section in enumerate(sections):
+        where = ("tenants", index)
+        _check_known("route", section.routes, routes, (*where, "routes"), report)
+        name = section.name or spell(where)
+        tenants[name] = Tenant(
+            name=name,
+            weight=section.weight,
+            tokens_per_minute=section.tokens_per_minute,
+            requests_per_minute=section.requests_per_minute,
+            max_concurrency=section.max_concurrency,
+            routes=_some(section.routes, (*where, "routes"), report),
+            models=_some(section.models, (*where, "models"), report),
+        )
+    return tenants
+
+
+def _aliases(file: ConfigFile, report: Report) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for model, section in file.models.items():
+        where = ("models", model, "aliases")
+        for alias in given(section.aliases):
+            if alias in file.models:
+                report.error(where, f"'{alias}' is itself listed under models")
+            elif aliases.setdefault(alias, model) != model:
+                report.error(where, f"'{alias}' is already an alias of '{aliases[alias]}'")
+    return aliases
+
+
+def _some(values: list[str | None] | None, where: Where, report: Report) -> frozenset[str]:
+    if values is not None and not given(values):
+        report.error(where, "is empty, which could mean none or all; leave it out to allow all")
+    return frozenset(given(values))
+
+
+def _check_known(
+    kind: str, names: list[str | None] | None, known: Collection[str], where: Where, report: Report
+) -> None:
+    for position, name in enumerate(names or ()):
+        if name is not None and name not in known:
+            report.error((*where, position), no_such(kind, name, known))
+
+
+def _check_unique(section: str, names: Iterable[str | None], report: Report) -> None:
+    first: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if name is not None and first.setdefault(name, index) != index:
+            other = spell((section, first[name]))
+            report.error((section, index, "name"), f"'{name}' is already the name of {other}")

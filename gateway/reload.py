@@ -1,0 +1,163 @@
+"""Reloads the configuration on SIGHUP and when its files change: validate, then commit.
+
+Files are polled, because that alone sees every kind of change: a write in place, a rename, a
+ConfigMap's repointed link, a network file system. All reading happens off the event loop.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.config.load import load_settings
+from gateway.config.problems import ConfigError
+from gateway.config.settings import Settings
+from gateway.config.truncation import lost_only_its_end, why_cut_short
+
+POLL_INTERVAL_S = 0.25
+# A file that has only lost its end may still be being written, so it must stay so for this long.
+SHORTENED_POLLS = 8
+
+_Stamps = dict[str, tuple[int, ...] | None]
+
+log = logging.getLogger(__name__)
+
+
+class Reloader:
+    """`apply` may refuse new settings by raising. `on_result` hears of every attempt."""
+
+    def __init__(
+        self,
+        path: Path | str,
+        settings: Settings,
+        apply: Callable[[Settings], Awaitable[None] | None],
+        on_result: Callable[[str | None, Sequence[str]], None],
+        poll_interval_s: float = POLL_INTERVAL_S,
+    ) -> None:
+        self._path = path
+        self._settings = settings
+        self._apply = apply
+        self._on_result = on_result
+        self._poll_interval_s = poll_interval_s
+        self._watched = {str(path), *settings.sources}
+        self._tried: _Stamps = {}  # empty at first, as a file may have changed during start-up
+        self._refused = False
+        self._triggered = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._watch())
+
+    def trigger(self) -> None:
+        """Reload now, changed or not. Signals that come during a reload make one more."""
+        self._triggered.set()
+
+    async def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _watch(self) -> None:
+        previous: _Stamps = {}
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._poll_interval_s):
+                    await self._triggered.wait()
+            asked = self._triggered.is_set()
+            self._triggered.clear()
+            stamps = await asyncio.to_thread(_stamps, self._watched)
+            # Wait for two polls to agree, so as not to read a file in the middle of its writing.
+            if asked or (stamps != self._tried and stamps == previous):
+                await self._reload(stamps, asked)
+            previous = stamps
+
+    async def _reload(self, stamps: _Stamps, asked: bool) -> None:
+        self._tried = stamps
+        old = self._settings
+        try:
+            new = await asyncio.to_thread(self._load)
+            if new.sources == old.sources and not asked and not self._refused:
+                return
+            patience = SHORTENED_POLLS if lost_only_its_end(old, new) and not asked else 0
+            if not await self._stays(stamps, patience):
+                if asked:
+                    self.trigger()
+                return
+            new, needs_restart = _keep_what_needs_a_restart(old, new)
+            applied = self._apply(new)
+            if inspect.isawaitable(applied):
+                await applied
+        except Exception as error:  # whatever went wrong, the old policy serves and we watch on
+            self._refuse(error)
+            return
+        self._settings, self._refused = new, False
+        self._watched = {str(self._path), *new.sources}
+        log.info("configuration reloaded", extra={"file": str(self._path)})
+        for warning in new.warnings:
+            if warning not in old.warnings:
+                log.warning("%s", warning)
+        if needs_restart:
+            log.warning("a restart is needed to change %s", ", ".join(needs_restart))
+        self._on_result(None, needs_restart)
+
+    def _load(self) -> Settings:
+        new = load_settings(self._path, overrides=self._settings.overrides)
+        if reason := why_cut_short(self._settings, new):
+            raise ConfigError(f"{self._path}: {reason}")
+        return new
+
+    async def _stays(self, stamps: _Stamps, polls: int) -> bool:
+        """Whether the files are as they were before they were read, and stay so for some polls."""
+        for poll in range(polls + 1):
+            if poll:
+                await asyncio.sleep(self._poll_interval_s)
+            if await asyncio.to_thread(_stamps, stamps) != stamps:
+                return False
+        return True
+
+    def _refuse(self, error: Exception) -> None:
+        cause = str(error) or type(error).__name__
+        if isinstance(error, ConfigError):
+            # A key file that is still to be created must bring on another try.
+            self._watched = {str(self._path), *self._settings.sources, *error.files}
+        self._refused = True
+        log.error("reload refused; the old configuration stays in force: %s", cause)
+        self._on_result(cause, ())
+
+
+def _stamps(names: Iterable[str]) -> _Stamps:
+    stamps: _Stamps = {}
+    for name in names:
+        try:
+            status = os.stat(name)
+        except (OSError, ValueError):
+            stamps[name] = None
+        else:
+            stamps[name] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
+
+
+def _keep_what_needs_a_restart(old: Settings, new: Settings) -> tuple[Settings, list[str]]:
+    """The settings to put in force, and the names of those that had to keep their old values."""
+    pairs = {
+        "listen": (old.listen, new.listen),
+        "admin_listen": (old.admin_listen, new.admin_listen),
+        "tls": (old.tls, new.tls),
+        "redis": (old.redis, new.redis),
+        "logging.format": (old.logging.format, new.logging.format),
+        "limits.max_header_bytes": (old.limits.max_header_bytes, new.limits.max_header_bytes),
+    }
+    kept = replace(
+        new,
+        listen=old.listen,
+        admin_listen=old.admin_listen,
+        tls=old.tls,
+        redis=old.redis,
+        logging=replace(new.logging, format=old.logging.format),
+        limits=replace(new.limits, max_header_bytes=old.limits.max_header_bytes),
+    )
+    return kept, [name for name, (before, after) in pairs.items() if before != after]
