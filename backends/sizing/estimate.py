@@ -69,7 +69,7 @@ CLASS_COUNT = len(_BYTE_CLASSES)
 
 # Counted after every small letter became "a", every capital "A" and every digit "0".
 _PAIRS = {
-    b"  ": Term(-0.45, 0.6),
+    b"  ": Term(-0.25, 0.6),
     b" a": Term(0.1, 0.3),
     b"aA": Term(0.8, 0.5),
     b"a0": Term(0.8, 0.5),
