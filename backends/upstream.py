@@ -7,6 +7,7 @@ that is safe.
 
 import asyncio
 import functools
+import socket
 import ssl
 import time
 from collections import deque
@@ -26,6 +27,10 @@ MAX_HEAD_BYTES = 64 * 1024  # what common proxies allow
 MAX_FETCH_BYTES = 16 * 2**20  # a metrics page is about 60 KB for each engine
 # Up to this size, copying a body behind its head is cheaper than a second system call.
 JOINED_BODY_BYTES = 64 * 1024
+CREDENTIAL_HEADERS = (b"authorization", b"x-api-key")  # a pool's own key takes their place
+# An answer that does not stream is silent, so only the kernel can tell that its host is gone.
+# These find that out in 20 s. Systems that lack an option keep their default for it.
+TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
 
 
 class Fault(StrEnum):
@@ -92,6 +97,13 @@ def _default_ssl_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
+def _keep_alive(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in TCP_KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 class Upstream:
     """The connections to one backend. There is no cap on them: admission is the cap."""
 
@@ -137,7 +149,7 @@ class Upstream:
         """Start a request. The receiver is never called before this returns."""
         lines = [method, b" ", self._path_prefix, target, b" HTTP/1.1\r\n", self._own_headers]
         for name, value in headers:
-            if not (self._has_key and name == b"authorization"):
+            if not (self._has_key and name in CREDENTIAL_HEADERS):
                 lines += (name, b": ", value, b"\r\n")
         if body or method != b"GET":
             lines.append(b"content-length: %d\r\n" % len(body))
@@ -200,6 +212,7 @@ class Upstream:
                 )
             if connection.transport.is_closing():
                 raise ConnectionResetError("the connection was closed at once")
+            _keep_alive(connection.transport.get_extra_info("socket"))
         except (OSError, UnicodeError) as error:
             cause = str(error) or f"no answer in {self._connect_timeout_s:g} s"
             failure = UpstreamError(Fault.CONNECT, f"cannot connect: {cause}")

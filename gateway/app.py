@@ -1,0 +1,233 @@
+"""The running program: it builds the parts, starts them in order, and stops them in reverse."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvloop
+
+from admission.backend import Backend
+from admission.controller import Controller
+from backends.fleet import Fleet
+from backends.sizing.errors import TokenizerError
+from backends.sizing.sizer import Sizer
+from backends.sizing.tokenizer import Tokenizer, load_tokenizers
+from gateway.admin.app import admin_app
+from gateway.config.settings import Settings
+from gateway.dispatcher import Dispatcher
+from gateway.front import Front
+from gateway.listener import Listener, StartError, raise_open_file_limit
+from gateway.recording import Recorder
+from gateway.reload import Reloader
+from gateway.server import AdminServer, ClientServer
+from gateway.services import Services
+from gateway.telemetry.hub import Telemetry
+from gateway.telemetry.logs import configure_logging
+
+if TYPE_CHECKING:
+    from backends.cluster.member import Cluster
+
+log = logging.getLogger(__name__)
+
+FROZEN_PATIENCE_S = 1.0  # for an answer on a frozen backend to prove the verdict wrong
+# Python's default of 700 collects every few requests, and soon walks every open stream's objects.
+GC_ALLOCATIONS = 20_000
+
+
+class Gateway:
+    def __init__(self, settings: Settings, config_path: Path | None = None) -> None:
+        self.settings = settings
+        self.config_path = config_path
+        self.url = ""  # known once it has started
+        self.admin_url = ""
+        self.controller = Controller(settings.policy)
+        self.telemetry = Telemetry(self.controller, settings.logging.access)
+        self.dispatcher = Dispatcher(self.controller, self.telemetry.lag)
+        self.fleet = Fleet(self.controller, self.dispatcher.wake, self._on_eject)
+        self.sizer = Sizer()
+        self.services = Services(
+            settings, self.controller, self.dispatcher, self.fleet, self.sizer, self.telemetry
+        )
+        self.reloader: Reloader | None = None
+        if config_path is not None:
+            self.reloader = Reloader(config_path, settings, self.apply, self.telemetry.reloaded)
+        self.cluster: Cluster | None = None
+        front = Front(self.services)
+        self._server = ClientServer(settings, front.handle, front.on_http_refusal)
+        self._listener: Listener | None = None
+        self._started_parts = contextlib.AsyncExitStack()
+
+    async def start(self) -> None:
+        """Return once both ports accept. Raises StartError, and then leaves nothing behind."""
+        try:
+            await self._start(self._started_parts)
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def _start(self, started: contextlib.AsyncExitStack) -> None:
+        settings = self.settings
+        self._listener = listener = Listener(settings.listen, "listen", settings.tls)
+        started.callback(listener.close)
+        admin_listener = Listener(settings.admin_listen, "admin_listen")
+        started.callback(admin_listener.close)
+        self.url, self.admin_url = listener.url, admin_listener.url
+
+        started.push_async_callback(self.sizer.close)
+        self.sizer.configure(settings.policy.aliases, await _tokenizers(settings))
+        self.telemetry.recorder = _recorder(settings, self.controller)
+        started.push_async_callback(self._close_recorder)
+        self.telemetry.start()
+        started.push_async_callback(self.telemetry.close)
+        self.dispatcher.start()
+        started.callback(self.dispatcher.close)
+
+        started.push_async_callback(self.fleet.close)
+        if settings.redis is not None:
+            from backends.cluster.member import Cluster  # redis-py is slow to import
+
+            self.cluster = Cluster(
+                settings.redis, self.controller, self.fleet, self.sizer, self.dispatcher.wake
+            )
+            started.push_async_callback(self.cluster.leave)
+        self.fleet.apply(settings.connections.values(), settings.health)
+        started.callback(asyncio.create_task(self._become_ready()).cancel)
+
+        admin_server = AdminServer(admin_app(self))
+        started.push_async_callback(admin_server.close)
+        await admin_server.start(admin_listener)
+        started.push_async_callback(self._server.close)
+        await self._server.start(listener)
+        if self.reloader is not None:
+            self.reloader.start()
+            started.push_async_callback(self.reloader.close)
+
+        for warning in settings.warnings:
+            log.warning(warning)
+        log.info("serving clients on %s, and the dashboard on %s", self.url, self.admin_url)
+
+    async def _become_ready(self) -> None:
+        await self.fleet.wait_probed()
+        if self.cluster is not None:
+            await self.cluster.join()
+        self.services.started.set()
+
+    async def apply(self, settings: Settings) -> None:
+        """Put new settings in force. All that can fail comes before the first change."""
+        previous = self.settings
+        tokenizers = await _tokenizers(settings)
+        recorder = former_recorder = self.telemetry.recorder
+        if settings.recording != previous.recording:
+            recorder = _recorder(settings, self.controller)
+
+        self.settings = self._server.settings = settings
+        self.services.apply(settings)
+        self.sizer.configure(settings.policy.aliases, tokenizers)
+        self.controller.set_policy(settings.policy, time.monotonic())
+        self.fleet.apply(settings.connections.values(), settings.health)
+        self.telemetry.access_log = settings.logging.access
+        self.telemetry.recorder = recorder
+        if settings.logging.level != previous.logging.level:
+            configure_logging(settings.logging.level, settings.logging.format)
+        self.dispatcher.wake()
+        if former_recorder is not None and former_recorder is not recorder:
+            await asyncio.to_thread(former_recorder.close)
+
+    async def drain(self) -> None:
+        """Fail /ready, stop accepting after the delay, and wait for the requests that remain."""
+        shutdown = self.settings.shutdown
+        self.services.stopping = self._server.retiring = True
+        log.info("shutting down, with %g s for requests to finish", shutdown.grace_s)
+        await asyncio.sleep(shutdown.delay_s)
+        self._stop_accepting()
+        try:
+            async with asyncio.timeout(shutdown.grace_s):
+                await self._server.wait_idle()
+        except TimeoutError:
+            log.warning("the grace period is over, so the remaining requests get an error")
+
+    async def stop(self) -> None:
+        """Stop now. A request that is still open is told so."""
+        self._stop_accepting()
+        await self._started_parts.aclose()
+
+    def _stop_accepting(self) -> None:
+        self.services.stopping = self._server.retiring = True
+        self.services.accepting = False
+        if self._listener is not None:
+            self._listener.close()
+
+    async def _close_recorder(self) -> None:
+        if self.telemetry.recorder is not None:
+            await asyncio.to_thread(self.telemetry.recorder.close)
+
+    def _on_eject(self, backend: Backend) -> None:
+        """A backend that only stopped listening may yet finish its answers, unlike a frozen one."""
+        frozen = self.fleet.health(backend).frozen
+        for attempt in self.services.attempts:
+            if attempt.backend is backend and (frozen or attempt.streams):
+                stall_timeout_s = self.settings.health.stall_timeout_s
+                attempt.expect_output(FROZEN_PATIENCE_S if frozen else stall_timeout_s)
+
+
+async def _tokenizers(settings: Settings) -> Mapping[str, Tokenizer]:
+    if not settings.tokenizers:
+        return {}
+    try:
+        return await asyncio.to_thread(load_tokenizers, settings.tokenizers)
+    except TokenizerError as error:
+        raise StartError(str(error)) from error
+
+
+def _recorder(settings: Settings, controller: Controller) -> Recorder | None:
+    if settings.recording is None:
+        return None
+    try:
+        return Recorder(settings.recording, controller.backends)
+    except OSError as error:
+        raise StartError(f"Cannot record to {settings.recording.directory}: {error}") from error
+
+
+def prepare_process(settings: Settings) -> None:
+    """Set up logging, the open-file limit and the collector for a process that serves."""
+    configure_logging(settings.logging.level, settings.logging.format)
+    raise_open_file_limit()
+    gc.freeze()
+    gc.set_threshold(GC_ALLOCATIONS)
+
+
+def serve(settings: Settings, config_path: Path | None = None) -> None:
+    """Run until SIGTERM or SIGINT. A second one cuts the wait short. Raises StartError."""
+    prepare_process(settings)
+    uvloop.run(_run(Gateway(settings, config_path)))
+
+
+async def _run(gateway: Gateway) -> None:
+    loop = asyncio.get_running_loop()
+    stop_signals = asyncio.Semaphore(0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop_signals.release)
+    loop.add_signal_handler(signal.SIGHUP, _on_hangup, gateway)
+
+    await gateway.start()
+    try:
+        await stop_signals.acquire()
+        waits = [asyncio.create_task(gateway.drain()), asyncio.create_task(stop_signals.acquire())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for task in waits:
+            task.cancel()
+    finally:
+        await gateway.stop()
+
+
+def _on_hangup(gateway: Gateway) -> None:
+    if gateway.reloader is not None:
+        gateway.reloader.trigger()
+    else:
+        log.warning("SIGHUP is ignored: the gateway was started from flags, and has no file")

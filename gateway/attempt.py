@@ -1,0 +1,350 @@
+"""One try of a request on one backend: the bytes from its socket to the client's.
+
+Nothing is sent to the client until the reply has shown itself to be an answer. That moment is the
+commit. Before it, a failure can be hidden by trying another backend; after it, never.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from admission.backend import Backend
+from admission.request import Outcome, Ticket, Usage
+from backends.answers import CUT_SHORT, AnswerError, StreamReader, UsageSkimmer, read_whole
+from backends.apis import Dialect
+from backends.errors import Refusal
+from backends.health import Failure
+from backends.monitor import is_local_shortage
+from backends.upstream import Call, Fault, Headers, UpstreamError
+from gateway.dispatcher import TIMER_RESOLUTION_S
+from gateway.headers import json_headers
+from gateway.responder import Responder
+from gateway.services import Services
+
+# A reply that does not stream is held whole, so that it can be judged and a cut one tried again.
+# One larger than this is passed on as it comes. 512 embeddings of 1,024 floats in base64 fit.
+MAX_HELD_BYTES = 4 * 2**20
+BUSY = (429, 503)  # another backend may have room, and this one is not at fault
+
+
+class HeldReply(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    failure: Failure | None = None  # the evidence against the backend, if there is any
+    message: str = ""  # for the client
+    reply: HeldReply | None = None  # the backend's own error, which the client has not had
+
+
+_COMPLETED = Ending(Outcome.COMPLETED)
+_CUT = Ending(Outcome.BACKEND_FAILED, Failure.BROKEN, "The backend stopped before it had answered.")
+
+
+def ending_for(error: UpstreamError) -> Ending:
+    if is_local_shortage(error):
+        return Ending(Outcome.OVERLOADED, None, "The gateway has run out of connections.")
+    if error.fault is Fault.CONNECT:
+        return Ending(Outcome.BACKEND_FAILED, Failure.CONNECT, "The backend could not be reached.")
+    if error.fault is Fault.TIMEOUT:
+        return _timeout("The backend did not answer in time.")
+    return _CUT
+
+
+def ending_for_status(status: int, reply: HeldReply | None = None) -> Ending:
+    if status in BUSY:
+        return Ending(Outcome.BACKEND_FAILED, reply=reply)
+    if status >= 500:
+        return Ending(Outcome.BACKEND_FAILED, Failure.SERVER_ERROR, reply=reply)
+    return Ending(Outcome.COMPLETED if status < 300 else Outcome.REJECTED, reply=reply)
+
+
+def _timeout(message: str) -> Ending:
+    return Ending(Outcome.BACKEND_TIMEOUT, Failure.TIMEOUT, message)
+
+
+def _ending_for_error(error: AnswerError) -> Ending:
+    """An error inside a 200 becomes the reply that it should have been."""
+    if error.body is None:
+        return _CUT
+    return ending_for_status(error.status, HeldReply(error.status, json_headers(), error.body))
+
+
+class Attempt:
+    """The `Receiver` of one upstream call. `ended` gets its `Ending`, exactly once."""
+
+    def __init__(
+        self,
+        services: Services,
+        responder: Responder,
+        ticket: Ticket,
+        backend: Backend,
+        reader: StreamReader,
+        dialect: Dialect,
+        on_commit: Callable[[], None],
+    ) -> None:
+        self.backend = backend
+        self.committed = False
+        self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self.ending: Ending | None = None  # stays readable when the waiter was cancelled
+        self._services = services
+        self._timeouts = services.settings.timeouts
+        self._responder = responder
+        self._client = responder.client
+        self._ticket = ticket
+        self._reader = reader
+        self._dialect = dialect
+        self._on_commit: Callable[[], None] | None = on_commit
+        self._call = Call()
+        self._status = 0
+        self._headers: Headers = []
+        self._held = bytearray()
+        self._is_stream = False
+        self._flowing = False  # a committed stream in good order, with every sequence begun
+        self._prefilled = False
+        self._paused = False
+        self._counted_events = 0
+        self._times_gaps = False
+        self._skimmer: UsageSkimmer | None = None
+        self._whole_usage = Usage()
+        self._heard_at = time.monotonic()  # when it was sent, and later when output last came
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self, target: bytes, headers: Headers, body: bytes) -> None:
+        upstream = self._services.fleet.upstream(self.backend)
+        self._call = upstream.send(b"POST", target, headers, body, self)
+        self._client.on_backpressure = self._set_paused
+        self._services.attempts.add(self)
+        self._check_silence()
+
+    def close(self) -> None:
+        """Let go of everything. If the backend is still at work, this is what stops it."""
+        self._call.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._client.on_backpressure = self._on_commit = None
+        self._services.attempts.discard(self)
+
+    @property
+    def usage(self) -> Usage:
+        if self._is_stream:
+            return self._reader.usage
+        return self._skimmer.usage if self._skimmer else self._whole_usage
+
+    @property
+    def told_everything(self) -> bool:
+        """Whether the client has had the last event of a good answer. The SDKs leave right then."""
+        return self.committed and self._reader.done and self._reader.error is None
+
+    def break_off(self, refusal: Refusal) -> None:
+        """End a committed answer in a way that the client cannot take for a whole one."""
+        if self._is_stream:
+            events_sent = self._reader.output_events + self._reader.other_events
+            self._responder.refuse(refusal, events_sent)
+        else:
+            self._client.cut()
+
+    # What the backend sends.
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status = status
+        self._headers = headers
+        self._is_stream = status == 200 and any(
+            name == b"content-type" and value.lower().startswith(b"text/event-stream")
+            for name, value in headers
+        )
+        if self._client.status and status < 400 and not self._is_stream:
+            self._end(_CUT)  # a keep-alive has promised the client a stream
+
+    def on_data(self, data: bytes) -> None:
+        if self._flowing:  # the token path
+            reader = self._reader
+            before = reader.output_events
+            data = reader.feed(data)
+            if data:
+                self._client.write(data)
+            if reader.output_events != before:
+                self._note_output(reader.output_events - before)
+            if reader.error is CUT_SHORT:
+                self._end(_CUT)
+        elif self._is_stream:
+            self._on_opening_events(self._reader.feed(data))
+        else:
+            self._on_whole_part(data)
+
+    def on_end(self, data: bytes) -> None:
+        if self._is_stream:
+            self._end_stream(data)
+        elif self.committed:
+            self._skim(data)
+            self._client.end(data)
+            self._end(ending_for_status(self._status))
+        else:
+            self._end_whole(bytes(self._held) + data)
+
+    def on_failure(self, error: UpstreamError) -> None:
+        self._fail(ending_for(error))
+
+    # Streams.
+
+    def _on_opening_events(self, events: bytes) -> None:
+        reader = self._reader
+        if reader.prefilled and not self._prefilled:
+            self._prefilled = True
+            self._services.controller.first_token(self._ticket, time.monotonic())
+            self._services.dispatcher.wake()
+        if self.committed:
+            if events:
+                self._client.write(events)
+        else:
+            self._held += events
+            answers = reader.output_events or (reader.done and reader.error is None)
+            if answers or (len(self._held) > MAX_HELD_BYTES and reader.error is None):
+                self._commit()
+
+        if self.committed:
+            # A sequence's first event is the prefill's, and says nothing of the decode speed.
+            decode_events = reader.output_events - reader.started_sequences
+            self._note_output(decode_events - self._counted_events)
+            self._counted_events = decode_events
+            self._flowing = reader.started_sequences >= self._ticket.request.sequences
+            self._times_gaps = self._flowing and self._services.telemetry.samples_gaps(self._ticket)
+        if reader.error is CUT_SHORT or (reader.error and not self.committed):
+            self._end(_ending_for_error(reader.error))
+
+    def _note_output(self, decode_events: int) -> None:
+        now = time.monotonic()
+        self.backend.events += decode_events
+        if self._times_gaps:
+            self._services.telemetry.token_gap(self._ticket, now - self._heard_at)
+        self._heard_at = now
+
+    def _end_stream(self, data: bytes) -> None:
+        reader = self._reader
+        before = reader.output_events
+        events = reader.feed(data) + reader.close()
+        if not self._flowing:
+            self._on_opening_events(events)
+            events = b""
+        elif reader.output_events != before:
+            self._note_output(reader.output_events - before)
+        if self.ending is None:
+            self._fail(_CUT, events)
+
+    def _fail(self, ending: Ending, last_events: bytes = b"") -> None:
+        """End thus, unless the stream itself has already told the client how it ended."""
+        error = self._reader.error
+        if self.told_everything:
+            self._client.end(last_events)
+            self._end(_COMPLETED)
+        elif self.committed and error is not None and error.body is not None:
+            self._client.end(last_events)
+            self._end(ending_for_status(error.status))
+        else:
+            if last_events:
+                self._client.write(last_events)
+            self._end(ending)
+
+    # Replies that do not stream.
+
+    def _on_whole_part(self, data: bytes) -> None:
+        if self.committed:
+            self._skim(data)
+            self._client.write(data)
+            return
+        self._held += data
+        if len(self._held) <= MAX_HELD_BYTES:
+            return
+        if self._client.status:
+            self._end(_CUT)
+        else:
+            self._skim(bytes(self._held))
+            self._commit()
+
+    def _skim(self, data: bytes) -> None:
+        self._skimmer = self._skimmer or UsageSkimmer()
+        self._skimmer.feed(data)
+        self._heard_at = time.monotonic()
+
+    def _end_whole(self, body: bytes) -> None:
+        if self._status >= 300:
+            reply = HeldReply(self._status, self._headers, body)
+            self._end(ending_for_status(self._status, reply))
+            return
+        self._whole_usage, error = read_whole(self._dialect, body)
+        if error is not None:
+            self._end(_ending_for_error(error))
+            return
+        self._responder.whole(self._status, self._headers, body)
+        self._note_commit()
+        self._end(_COMPLETED)
+
+    # The commit and the end.
+
+    def _commit(self) -> None:
+        held, self._held = bytes(self._held), bytearray()
+        self._responder.begin(self._status, self._headers, held)
+        self._note_commit()
+
+    def _note_commit(self) -> None:
+        self.committed = True
+        self._headers = []
+        if self._on_commit is not None and self._status < 300:
+            self._on_commit()
+
+    def _end(self, ending: Ending) -> None:
+        self.close()
+        self.ending = ending
+        if not self.ended.done():
+            self.ended.set_result(ending)
+
+    # Slow readers and silent backends.
+
+    def _set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._times_gaps = False  # its gaps are now the reader's doing
+        self._heard_at = now = time.monotonic()
+        if paused:
+            self._call.pause()
+            self._services.controller.pause(self._ticket, now)
+        else:
+            self._call.resume()
+            self._services.controller.resume(self._ticket, now)
+        self._services.dispatcher.wake()
+
+    def expect_output(self, within_s: float) -> None:
+        """The backend has been ejected. Give it up, unless it shows that it is still answering."""
+        if self._timer is not None:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(within_s, self._check_progress, self._heard_at)
+
+    def _check_progress(self, heard_at: float) -> None:
+        if self._heard_at == heard_at and not self._paused:
+            self._fail(Ending(Outcome.BACKEND_FAILED, None, "The backend stopped responding."))
+        else:
+            self._check_silence()
+
+    def _check_silence(self) -> None:
+        """One timer serves every timeout. Tokens do not move it: it looks at the time they left."""
+        timeouts = self._timeouts
+        if self.committed:
+            limit_s, awaited = timeouts.token_gap_s, "further output"
+        elif self._ticket.request.streaming:
+            limit_s, awaited = timeouts.first_token_s, "output"
+        else:
+            limit_s, awaited = timeouts.response_s, "answer"
+        left_s = limit_s if self._paused else self._heard_at + limit_s - time.monotonic()
+        if left_s > 0:
+            delay_s = min(left_s, timeouts.token_gap_s) + TIMER_RESOLUTION_S
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._check_silence)
+        else:
+            self._fail(_timeout(f"The backend sent no {awaited} for {limit_s:g} s."))
+
+    @property
+    def streams(self) -> bool:
+        return self._ticket.request.streaming

@@ -1,0 +1,67 @@
+"""Drives admission on the event loop, which is where it gets its clock."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from admission.controller import Controller
+from admission.request import Ticket
+
+LAG_INTERVAL_S = 0.1
+TIMER_RESOLUTION_S = 0.001  # libuv's. A shorter delay would fire early and spin.
+
+
+class Dispatcher:
+    def __init__(self, controller: Controller, on_lag: Callable[[float], None]) -> None:
+        self._controller = controller
+        self._on_lag = on_lag
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._lag_timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        due_at = time.monotonic() + LAG_INTERVAL_S
+        loop = asyncio.get_running_loop()
+        self._lag_timer = loop.call_later(LAG_INTERVAL_S, self._measure_lag, due_at)
+
+    def close(self) -> None:
+        for timer in (self._timer, self._lag_timer):
+            if timer is not None:
+                timer.cancel()
+
+    async def wait(self, ticket: Ticket) -> None:
+        """Return once the ticket has a lease or an outcome, without suspending if that is now."""
+        self.wake()
+        if ticket.waiting:
+            ticket.owner = asyncio.get_running_loop().create_future()
+            await ticket.owner
+
+    def wake(self) -> None:
+        """Start or shed whatever can be. Call it after telling the controller anything."""
+        now = time.monotonic()
+        for ticket in self._controller.dispatch(now):
+            # A waiter that was cancelled ends its own ticket in a moment, lease and all.
+            if ticket.owner is not None and not ticket.owner.done():
+                ticket.owner.set_result(None)
+        wake_at = self._controller.wake_at
+        # A timer that is too early is left alone: it costs one empty dispatch.
+        if wake_at is not None and wake_at < self._timer_at - TIMER_RESOLUTION_S:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_at = wake_at
+            delay_s = max(0.0, wake_at - now) + TIMER_RESOLUTION_S
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._timer_at = math.inf
+        self.wake()
+
+    def _measure_lag(self, due_at: float) -> None:
+        self.start()
+        now = time.monotonic()
+        lag_s = max(0.0, now - due_at)
+        self._controller.set_lag(lag_s, now)
+        self._on_lag(lag_s)
+        self.wake()

@@ -1,0 +1,108 @@
+"""The client port's routes. The list is exact: vLLM has others that would escape admission."""
+
+import msgspec
+
+from admission.request import Outcome
+from backends.apis import APIS, Api, Dialect, listed_api
+from backends.errors import Refusal
+from backends.upstream import Headers
+from gateway.headers import (
+    allows_origin,
+    as_text,
+    cors_headers,
+    preflight_headers,
+    refusal_headers,
+    request_id_from,
+)
+from gateway.refusals import refusal_for
+from gateway.relay import Relay
+from gateway.responder import Responder
+from gateway.server import Client
+from gateway.services import Services
+from gateway.tenants import Unauthorized
+
+HEALTH = "/health"
+READY = "/ready"
+MODELS = "/v1/models"
+OWN_PATHS = (HEALTH, READY, MODELS)
+
+
+class Front:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    async def handle(self, client: Client) -> None:
+        services = self._services
+        headers = as_text(client.headers)
+        api = self._api(client.path)
+        request_id = request_id_from(headers.get("x-request-id"))
+        common = cors_headers(services.settings.cors_origins, headers.get("origin"))
+        common.append((b"x-request-id", request_id.encode()))
+        responder = Responder(client, api.dialect if api else Dialect.OTHER, common)
+        if api is not None and client.method == "POST":
+            await Relay(services, responder, api, request_id, headers).run()
+            return
+        try:
+            self._answer(responder, api, headers)
+        except Refusal as refusal:
+            responder.refuse(refusal)
+            if client.path != READY:
+                self._record(refusal, request_id, client.address, client.path)
+
+    def on_http_refusal(self, refusal: Refusal, address: str | None) -> Headers:
+        request_id = request_id_from(None)
+        self._record(refusal, request_id, address, "")
+        return [(b"x-request-id", request_id.encode()), *refusal_headers(refusal)]
+
+    def _api(self, path: str) -> Api | None:
+        if path in self._services.settings.extra_paths and path not in OWN_PATHS:
+            return listed_api(path)
+        return APIS.get(path)
+
+    def _answer(self, responder: Responder, api: Api | None, headers: dict[str, str]) -> None:
+        """Answer a request that no backend sees."""
+        client = responder.client
+        if api is None and client.path not in OWN_PATHS:
+            message = (
+                "This gateway serves no such path. OpenAI clients need a base URL ending in /v1."
+            )
+            raise Refusal(Outcome.BAD_REQUEST, message, 404)
+        method = "POST" if api else "GET"
+        if client.method == "OPTIONS" and "access-control-request-method" in headers:
+            self._answer_preflight(responder, method, headers)
+        elif api is not None or client.method not in ("GET", "HEAD"):
+            responder.headers.append((b"allow", method.encode()))
+            raise Refusal(Outcome.BAD_REQUEST, f"This path takes only {method}.", 405)
+        elif client.path == MODELS:
+            responder.json(200, self._models(headers))
+        elif client.path == READY and self._services.stopping:
+            raise refusal_for(Outcome.SHUTTING_DOWN)
+        elif client.path == READY and not self._services.started.is_set():
+            raise refusal_for(Outcome.NO_BACKEND, message="The backends are still being probed.")
+        else:
+            responder.json(200, b'{"status":"ok"}')
+
+    def _answer_preflight(self, responder: Responder, method: str, headers: dict[str, str]) -> None:
+        if not allows_origin(self._services.settings.cors_origins, headers.get("origin")):
+            raise Refusal(Outcome.FORBIDDEN, "Pages of this origin may not call the gateway.")
+        allowed = preflight_headers(method, headers.get("access-control-request-headers", ""))
+        responder.client.reply(204, responder.headers + allowed, b"")
+
+    def _models(self, headers: dict[str, str]) -> bytes:
+        services = self._services
+        try:
+            tenant = services.tenants.identify(headers)
+        except Unauthorized as error:
+            raise Refusal(Outcome.UNAUTHORIZED, str(error)) from None
+        cards = services.fleet.model_cards()
+        blank = {"object": "model", "created": 0, "owned_by": "weir"}
+        models = [
+            {**blank, **cards.get(served, {}), "id": name}
+            for name, served in sorted(services.controller.models(tenant).items())
+        ]
+        return msgspec.json.encode({"object": "list", "data": models})
+
+    def _record(self, refusal: Refusal, request_id: str, address: str | None, path: str) -> None:
+        self._services.telemetry.record_unadmitted(
+            refusal.outcome, request_id, refusal.status, address, None, path, detail=refusal.message
+        )

@@ -1,0 +1,305 @@
+"""A request's way through the gateway: read, size, wait, lease, relay, release.
+
+It is one task. When the client leaves, or the gateway's time to shut down runs out, the task is
+cancelled wherever it stands. Every way out leads through `run`, which releases the lease.
+"""
+
+import asyncio
+import logging
+import time
+
+from admission.request import Outcome, Ticket, Usage
+from backends.answers import StreamReader
+from backends.apis import Api
+from backends.errors import Refusal, is_too_long
+from backends.health import Failure
+from backends.sizing.body import Body
+from backends.sizing.errors import BadBody
+from backends.upstream import Headers, UpstreamError
+from gateway.attempt import Attempt, Ending, HeldReply, ending_for, ending_for_status
+from gateway.headers import as_text, for_backend, rate_limit_headers
+from gateway.refusals import refusal_for
+from gateway.responder import Responder
+from gateway.services import Services
+from gateway.tenants import Unauthorized
+from gateway.uploads import SMALL_BODY_BYTES
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's status for the log; it is never sent
+BACKGROUND_PRIORITY = 1_000_000  # for vLLM, where lower is sooner: behind every other route
+# Calls such as /tokenize use no GPU, so no gate limits them, and they take milliseconds.
+MAX_UNLEASED_CALLS = 256
+UNLEASED_TIMEOUT_S = 60.0
+MAX_UNLEASED_REPLY_BYTES = 128 * 2**20  # the token ids of the largest body
+
+
+class Relay:
+    def __init__(
+        self,
+        services: Services,
+        responder: Responder,
+        api: Api,
+        request_id: str,
+        headers: dict[str, str],
+    ) -> None:
+        self._services = services
+        self._responder = responder
+        self._client = responder.client
+        self._api = api
+        self._request_id = request_id
+        self._headers = headers
+        self._tenant: str | None = None
+        self._upload_bytes = 0
+        self._ticket: Ticket | None = None
+        self._attempt: Attempt | None = None  # on the lease that is held now
+        self._tries = 0
+        self._tried_longer_context = False
+
+    async def run(self) -> None:
+        outcome, detail = Outcome.BACKEND_FAILED, ""
+        try:
+            outcome = await self._serve()
+        except Refusal as refusal:
+            outcome, detail = refusal.outcome, refusal.message
+            self._refuse(refusal)
+        except asyncio.CancelledError:
+            outcome = self._interrupted()
+            raise
+        except Exception:
+            log.exception("a request failed in the gateway", extra={"id": self._request_id})
+            self._refuse(Refusal(outcome, "The gateway met an internal error.", 500))
+        finally:
+            self._release(outcome, detail)
+
+    async def _serve(self) -> Outcome:
+        services = self._services
+        if not services.accepting:
+            raise refusal_for(Outcome.SHUTTING_DOWN)
+        try:
+            self._tenant = services.tenants.identify(self._headers)
+        except Unauthorized as error:
+            raise Refusal(Outcome.UNAUTHORIZED, str(error)) from None
+        body = await self._read_body()
+        if not services.started.is_set():
+            await services.started.wait()
+        if not self._api.leased:
+            return await self._call_unleased(body)
+
+        ticket = self._submit(body)
+        while True:
+            if ticket.outcome is None:
+                await services.dispatcher.wait(ticket)
+            self._note_quota()
+            if ticket.outcome is not None:
+                raise refusal_for(ticket.outcome, ticket)
+            attempt = self._send(ticket, body)
+            ending = await attempt.ended
+            if ending.outcome is Outcome.COMPLETED:
+                services.fleet.report_success(attempt.backend)
+                services.sizer.learn(body, attempt.usage.prompt_tokens, self._sender)
+            elif ending.failure is not None:
+                services.fleet.report_failure(attempt.backend, ending.failure)
+            if attempt.committed or not self._retry(ticket, ending):
+                return self._conclude(ending)
+            self._attempt = None
+
+    async def _read_body(self) -> Body:
+        services = self._services
+        announced_bytes = int(self._headers.get("content-length", 0))  # the parser has checked it
+        services.uploads.check(announced_bytes)
+        self._check_queue_room(announced_bytes)
+        raw = await services.uploads.read(self._client)
+        self._upload_bytes = len(raw)
+        self._check_queue_room(len(raw))
+        try:
+            return await services.sizer.read(
+                self._api, raw, services.tenants.cache_salt(self._tenant)
+            )
+        except BadBody as error:
+            raise refusal_for(error.outcome, message=str(error)) from None
+
+    def _check_queue_room(self, body_bytes: int) -> None:
+        """A full gateway must not spend its time on reading and parsing what it will refuse."""
+        if body_bytes > SMALL_BODY_BYTES and self._api.leased:
+            controller = self._services.controller
+            if not controller.queue_has_room(body_bytes):
+                retry_after_s = controller.retry_after_s(time.monotonic())
+                raise refusal_for(Outcome.QUEUE_FULL, retry_after_s=retry_after_s)
+
+    def _submit(self, body: Body) -> Ticket:
+        services = self._services
+        services.tenants.annotate(body.request, self._tenant, self._headers)
+        ticket = services.controller.submit(body.request, time.monotonic())
+        self._ticket = self._responder.ticket = ticket
+        self._release_upload()  # from here on the body counts against the queue's bound
+        keep_alive_s = services.settings.sse_keep_alive_s
+        if keep_alive_s and body.stream and ticket.outcome is None:
+            self._responder.keep_alive(keep_alive_s)
+        return ticket
+
+    def _note_quota(self) -> None:
+        if self._tenant is not None:
+            limits = self._services.controller.rate_limits(self._tenant, time.monotonic())
+            self._responder.quota_headers = rate_limit_headers(limits)
+
+    def _send(self, ticket: Ticket, body: Body) -> Attempt:
+        assert ticket.lease is not None and ticket.route is not None
+        services = self._services
+        backend = ticket.lease.backend
+        tenant = services.settings.policy.tenants.get(self._tenant or "")
+        metered = tenant is not None and tenant.tokens_per_minute is not None
+        priority = None
+        if backend.pool in services.settings.priority_pools:
+            priority = BACKGROUND_PRIORITY * ticket.route.background - ticket.route.priority
+        headers = for_backend(self._client.headers, self._request_id)
+
+        def on_commit() -> None:
+            services.sizer.sample(body, services.fleet.upstream(backend), headers, self._sender)
+            body.release()
+            headers.clear()
+
+        dialect = self._api.dialect
+        reader = StreamReader(dialect, ticket.request.sequences, metered and not body.wants_usage)
+        attempt = Attempt(services, self._responder, ticket, backend, reader, dialect, on_commit)
+        self._attempt = attempt
+        if not self._tries:
+            services.retry_budget.note_request(time.monotonic())
+        self._tries += 1
+        forwarded = body.forward(ticket.model, priority, include_usage=metered)
+        attempt.start(self._target.encode("latin-1"), headers, forwarded)
+        return attempt
+
+    def _retry(self, ticket: Ticket, ending: Ending) -> bool:
+        """Give the lease back and wait for another, if that may help and is allowed."""
+        services = self._services
+        now = time.monotonic()
+        reply = ending.reply
+        if reply is not None and is_too_long(reply.status, reply.body):
+            if self._tried_longer_context:
+                return False
+            if not services.controller.retry(ticket, now, longer_context=True):
+                return False
+            self._tried_longer_context = True
+            services.telemetry.retried("longer_context")
+            return True
+
+        # An answer that does not stream and ran out of time was probably just too long.
+        too_slow = ending.outcome is Outcome.BACKEND_TIMEOUT and ticket.request.streaming
+        if not (ending.outcome is Outcome.BACKEND_FAILED or too_slow):
+            return False
+        if self._tries - self._tried_longer_context >= services.settings.retries.max_attempts:
+            return False
+        adds_load = ending.failure is not Failure.CONNECT  # which reached no backend
+        if adds_load and not services.retry_budget.allows(now):
+            services.telemetry.retry_denied()
+            return False
+        if not services.controller.retry(ticket, now):
+            return False
+        if adds_load:
+            services.retry_budget.spend()
+        services.telemetry.retried("backend_failed")
+        return True
+
+    def _conclude(self, ending: Ending) -> Outcome:
+        """Tell the client how its last attempt ended, unless the attempt has done so."""
+        if ending.reply is not None:
+            self._responder.whole(*ending.reply)
+        elif not self._client.replied:
+            raise refusal_for(ending.outcome, message=ending.message)
+        return ending.outcome
+
+    def _interrupted(self) -> Outcome:
+        attempt = self._attempt
+        if attempt is not None and self._client.replied and attempt.ending is not None:
+            return attempt.ending.outcome
+        if attempt is not None and attempt.told_everything:
+            return Outcome.COMPLETED
+        if self._client.gone:
+            return Outcome.CLIENT_STALLED if self._client.stalled else Outcome.CANCELLED
+        self._refuse(refusal_for(Outcome.SHUTTING_DOWN))
+        return Outcome.SHUTTING_DOWN
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if self._client.replied:
+            return
+        if self._attempt is not None and self._attempt.committed:
+            self._attempt.break_off(refusal)
+        else:
+            self._responder.refuse(refusal)
+
+    def _release(self, outcome: Outcome, detail: str) -> None:
+        services = self._services
+        ticket, attempt = self._ticket, self._attempt
+        if attempt is not None:
+            attempt.close()
+        self._responder.stop_keep_alive()
+        self._release_upload()
+        request = (
+            self._request_id,
+            self._client.status or CLIENT_LEFT,
+            self._client.address,
+            self._headers.get("traceparent"),
+        )
+        if ticket is None:
+            path = self._api.path
+            services.telemetry.record_unadmitted(outcome, *request, path, self._tenant, detail)
+            return
+        if ticket.outcome is None:
+            usage = attempt.usage if attempt is not None else Usage()
+            services.controller.finish(ticket, outcome, time.monotonic(), usage)
+            services.dispatcher.wake()
+        services.telemetry.record(ticket, *request)
+
+    def _release_upload(self) -> None:
+        self._services.uploads.release(self._upload_bytes)
+        self._upload_bytes = 0
+
+    async def _call_unleased(self, body: Body) -> Outcome:
+        """Pass on a call that needs no GPU. It has no ticket, and no queue to wait in."""
+        services = self._services
+        if services.unleased_calls >= MAX_UNLEASED_CALLS:
+            raise refusal_for(Outcome.OVERLOADED)
+        services.unleased_calls += 1
+        try:
+            for _ in range(services.settings.retries.max_attempts):
+                ending = await self._fetch(body)
+                if ending.failure is not Failure.CONNECT:
+                    break
+            return self._conclude(ending)
+        finally:
+            services.unleased_calls -= 1
+
+    async def _fetch(self, body: Body) -> Ending:
+        services = self._services
+        backend = services.controller.pick(body.model, self._tenant)
+        if isinstance(backend, Outcome):
+            raise refusal_for(backend, model=body.model)
+        try:
+            reply = await services.fleet.upstream(backend).fetch(
+                "POST",
+                self._target,
+                body.forward(body.served_model or None),
+                as_text(for_backend(self._client.headers, self._request_id)),
+                UNLEASED_TIMEOUT_S,
+                MAX_UNLEASED_REPLY_BYTES,
+            )
+        except UpstreamError as error:
+            ending = ending_for(error)
+            if ending.failure is not None:
+                services.fleet.report_failure(backend, ending.failure)
+            return ending
+        headers: Headers = [
+            (name.encode("latin-1"), value.encode("latin-1"))
+            for name, value in reply.headers.items()
+        ]
+        return ending_for_status(reply.status, HeldReply(reply.status, headers, reply.body))
+
+    @property
+    def _target(self) -> str:
+        query = self._client.query
+        return f"{self._api.path}?{query.decode('latin-1')}" if query else self._api.path
+
+    @property
+    def _sender(self) -> str | None:
+        return self._tenant or self._client.address
