@@ -5,8 +5,14 @@ from contextlib import AsyncExitStack
 
 import httpx
 import pytest
+import uvloop
 
 from tests import harness
+
+
+def pytest_asyncio_loop_factories():
+    """Production's loop, whose transports differ from asyncio's in ways that matter."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.hookimpl(wrapper=True)

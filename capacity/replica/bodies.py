@@ -65,7 +65,7 @@ def read_body(exchange: Exchange, model: str) -> Body:
         message = (
             "Stream options can only be defined when `stream=True`. (parameter=stream_options)"
         )
-        raise ApiError(400, message, "stream_options")
+        raise ApiError(400, f"{message} (parameter=stream_options)", "stream_options")
     return body
 
 

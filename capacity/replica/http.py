@@ -37,6 +37,11 @@ class Exchange:
     def path(self) -> str:
         return self.target.partition("?")[0]
 
+    @property
+    def ended(self) -> bool:
+        """Whether it has been answered, or its client has left."""
+        return not self.connection.is_serving(self)
+
     def reply(self, status: int, body: bytes = b"", content_type: str = "application/json") -> None:
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
@@ -73,6 +78,9 @@ class Connection(asyncio.Protocol):
         self._request_bytes = 0
         self._complete = False
         self._keep_alive = True
+
+    def is_serving(self, exchange: Exchange) -> bool:
+        return self._exchange is exchange and not self.transport.is_closing()
 
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
