@@ -30,7 +30,7 @@ Row = dict[str, str]
 
 FITTED_SWEEPS = ("sweep-i1024-o64", "sweep-i256-o256", "sweep-i4096-o256", "sweep-i64-o1024")
 # The fit starts from these round figures and is drawn gently towards them.
-PRIOR = Calibration(0.7, 0.4, 0.9, 0.7, 50e-6, 5e-6, 5e-6, 0.2)
+PRIOR = Calibration(0.7, 0.9, 0.7, 50e-6, 5e-6, 5e-6, 0.2)
 PRIOR_WEIGHT = 0.1
 # Kimi-Dev-72B is a fine-tune of Qwen2.5-72B.
 PRESET_OF = {"kimi-dev-72b": "qwen2.5-72b"}

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ import rich.box
 import rich.console
 import rich.table
 import rich.text
+
+_FIGURE = re.compile(r"[-+<>$ ]*([\d,.]+(e[-+]?\d+)? ?[a-zA-Z%/]{0,5})?")  # with any short unit
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,7 @@ class Table:
     marked_row: int | None = None
 
     def is_numeric(self, column: int) -> bool:
-        return all(row[column][:1] in "0123456789-+<>$" for row in self.rows)
+        return all(_FIGURE.fullmatch(row[column]) for row in self.rows)
 
 
 @dataclass(frozen=True, slots=True)

@@ -251,6 +251,10 @@ def _expert_width(fields: _Fields) -> int:
 def _experts(fields: _Fields, layers: int) -> Experts | None:
     count = fields.optional("num_experts")
     if count <= 1:
+        # Taking an unfamiliar mixture of experts for a dense model would be far out.
+        unread = [key for key, value in fields.values.items() if value and "experts" in key]
+        if count == 0 and unread:
+            raise PlanError(f"this architecture is not modelled: it has experts ({unread[0]})")
         return None
     per_token = fields.required("num_experts_per_tok")
     if per_token > count:

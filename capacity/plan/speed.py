@@ -22,14 +22,13 @@ class Calibration:
     The values are the output of `benchmarks/plan_accuracy.py --fit`, which names the rows used.
     """
 
-    matmul_efficiency: float = 0.776
-    attention_efficiency: float = 0.35
-    kv_read_efficiency: float = 0.752
-    link_efficiency: float = 0.679
-    layer_s: float = 43.6e-6  # kernel launches and their ramps
-    all_reduce_s: float = 4.21e-6  # the latency of one, for each doubling of the GPUs
-    sequence_s: float = 2.98e-6  # scheduling and sampling
-    batch_slowdown: float = 0.54  # of the fixed part of a step, from one sequence to many
+    matmul_efficiency: float = 0.756
+    kv_read_efficiency: float = 0.737
+    link_efficiency: float = 0.656
+    layer_s: float = 43.8e-6  # kernel launches and their ramps
+    all_reduce_s: float = 4.34e-6  # the latency of one, for each doubling of the GPUs
+    sequence_s: float = 2.78e-6  # scheduling and sampling
+    batch_slowdown: float = 0.466  # of the fixed part of a step, from one sequence to many
 
 
 CALIBRATION = Calibration()
@@ -38,6 +37,8 @@ CALIBRATION = Calibration()
 # cards 0.9 of their tensor rate, which is capped far below what their memory can feed.
 _BANDWIDTH_EFFICIENCY = 0.92
 _GEFORCE_MATMUL_EFFICIENCY = 0.9
+# An estimate. The measured prompts are too short for attention's speed to be fitted.
+_ATTENTION_OVER_MATMUL = 0.7
 # Two norms with their residuals, and rotary embedding, pass over the hidden state this often.
 _HIDDEN_PASSES = 10
 # Kernels for a few rows give way to slower, tiled ones around this batch.
@@ -110,8 +111,7 @@ class _Rates:
         self.matmul_flops = gpu.tflops * 1e12 * efficiency
         if deployment.model.precision.math_bits == 32:
             self.matmul_flops /= _FP32_SLOWDOWN
-        relative = calibration.attention_efficiency / calibration.matmul_efficiency
-        self.attention_flops = self.matmul_flops * relative
+        self.attention_flops = self.matmul_flops * _ATTENTION_OVER_MATMUL
         self.bytes_per_s = gpu.bandwidth_gb_s * 1e9 * _BANDWIDTH_EFFICIENCY
         self.link_bytes_per_s = gpu.link_gb_s * 1e9 * calibration.link_efficiency
 

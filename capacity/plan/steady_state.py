@@ -19,6 +19,7 @@ from capacity.plan.shape import Shape
 from capacity.plan.speed import CALIBRATION, Calibration, idle_expert_read_s, step_model
 
 _FEWEST_SEQUENCES = 1e-6
+_NUDGE = 1.001
 _BISECTIONS = 32  # of the logarithm of the batch: far finer than the model is accurate
 
 
@@ -28,6 +29,7 @@ class Limit(StrEnum):
     KV = "kv"
     SLOTS = "slots"
     TOKEN_BUDGET = "token_budget"
+    THROUGHPUT = "throughput"  # a larger batch would complete no more requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,7 @@ class SteadyState:
 
     def at_rate(self, rate_rps: float) -> OperatingPoint:
         """The point at this rate, or at the highest rate that the engine's limits allow."""
-        return self.highest(
+        return self._highest(
             lambda point: point.rate_rps <= rate_rps and self._broken(point, Slo()) is None
         )
 
@@ -100,11 +102,11 @@ class SteadyState:
         idle = self.at_sequences(_FEWEST_SEQUENCES)
         if limit := self._broken(idle, slo):
             return Capacity(0.0, limit, idle)
-        point = self.highest(lambda point: self._broken(point, slo) is None)
-        beyond = self.at_sequences(point.sequences * 1.001)
+        point = self._highest(lambda point: self._broken(point, slo) is None)
+        beyond = self.at_sequences(point.sequences * _NUDGE)
         return Capacity(point.rate_rps, self._broken(beyond, slo) or Limit.SLOTS, point)
 
-    def highest(self, holds: Callable[[OperatingPoint], bool]) -> OperatingPoint:
+    def _highest(self, holds: Callable[[OperatingPoint], bool]) -> OperatingPoint:
         """The busiest point at which a condition holds, given that load only ever breaks it."""
         low, high = _FEWEST_SEQUENCES, float(self.deployment.slots)
         for _ in range(_BISECTIONS):
@@ -127,4 +129,6 @@ class SteadyState:
             return Limit.SLOTS
         if point.step_tokens > self.deployment.max_num_batched_tokens:
             return Limit.TOKEN_BUDGET
+        if self.at_sequences(point.sequences * _NUDGE).rate_rps < point.rate_rps:
+            return Limit.THROUGHPUT
         return None

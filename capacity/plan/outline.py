@@ -1,0 +1,54 @@
+"""From sized pools to a policy that the gateway can start with."""
+
+import math
+from dataclasses import dataclass
+
+from admission.policy import DEFAULT_QUEUE_TIMEOUT_S, Bounds, Match, Policy, Pool, Route, Slo
+from capacity.plan.errors import PlanError
+
+_QUEUE_TIMEOUT_OVER_TTFT = 5  # late answers are still wanted, but not at any price
+_MAX_LISTED_BACKENDS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class PoolOutline:
+    name: str
+    replicas: int
+    slo: Slo
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    min_prompt_tokens: int = 0
+
+
+def starting_policy(pools: list[PoolOutline]) -> Policy:
+    """A route for each pool, longest prompts first. The backends' addresses are stand-ins."""
+    longest_first = sorted(pools, key=lambda pool: -pool.min_prompt_tokens)
+    routes = tuple(
+        _route(pool, lenders=longest_first[:index]) for index, pool in enumerate(longest_first)
+    )
+    return Policy(pools={pool.name: _pool(pool) for pool in pools}, routes=routes)
+
+
+def _route(pool: PoolOutline, lenders: list[PoolOutline]) -> Route:
+    timeout_s = DEFAULT_QUEUE_TIMEOUT_S
+    if pool.slo.ttft_s is not None:
+        timeout_s = math.ceil(_QUEUE_TIMEOUT_OVER_TTFT * pool.slo.ttft_s)
+    return Route(
+        name=pool.name,
+        pools={pool.name: 1.0},
+        match=Match(prompt_tokens=Bounds(least=pool.min_prompt_tokens)),
+        borrow=tuple(lender.name for lender in lenders),
+        slo=pool.slo,
+        queue_timeout_s=timeout_s,
+    )
+
+
+def _pool(pool: PoolOutline) -> Pool:
+    if pool.replicas > _MAX_LISTED_BACKENDS:
+        raise PlanError(f"{pool.replicas:,} replicas are too many to list in one configuration")
+    return Pool(
+        name=pool.name,
+        backends=tuple(f"http://{pool.name}-{index}:8000" for index in range(pool.replicas)),
+        max_num_seqs=pool.max_num_seqs,
+        max_num_batched_tokens=pool.max_num_batched_tokens,
+    )

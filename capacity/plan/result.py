@@ -1,0 +1,173 @@
+"""A finished plan, and its JSON form."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from admission.policy import Policy, Slo
+from capacity.headroom import NO_HEADROOM, Headroom
+from capacity.plan.check import Check
+from capacity.plan.deployment import Deployment, EngineOptions, Layout
+from capacity.plan.evidence import MEANINGS, Evidence, caveats, evidence, gaps
+from capacity.plan.gpus import GIB
+from capacity.plan.outline import PoolOutline, starting_policy
+from capacity.plan.pools import SizedPool
+from capacity.plan.search import Answer, Fleet, Question
+
+JSON_VERSION = 1
+_MODEL_LEN_STEP = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class EstimatedPlan:
+    answer: Answer  # for all of the load in one pool
+    pools: list[SizedPool]  # the recommendation; empty if no layout meets the targets
+    checks: dict[str, Check] = field(default_factory=dict)  # by pool
+
+    @property
+    def gpus(self) -> int:
+        return sum(pool.fleet.gpus for pool in self.pools)
+
+    def policy(self) -> Policy:
+        return starting_policy([pool.outline for pool in self.pools])
+
+    def to_json(self) -> dict[str, Any]:
+        question = self.answer.question
+        model = question.model
+        return {
+            "version": JSON_VERSION,
+            "model": {
+                "name": model.name,
+                "parameters": model.parameters,
+                "weight_dtype": model.precision.name,
+                "kv_cache_bits": 8 * model.kv_value_bytes,
+            },
+            "gpu": asdict(question.gpu),
+            **_demand_json(question),
+            **asdict(question.headroom),
+            "layouts": [_fleet_json(fleet, question) for fleet in self.answer.fleets],
+            "rejected": [
+                _deployment_json(rejection.deployment, question) | {"reason": rejection.reason}
+                for rejection in self.answer.rejections
+            ],
+            "pools": [self._pool_json(pool) for pool in self.pools],
+            "evidence": {level.value: meaning for level, meaning in MEANINGS.items()},
+            "notes": caveats(question),
+        }
+
+    def _pool_json(self, pool: SizedPool) -> dict[str, Any]:
+        check = self.checks.get(pool.name)
+        return {
+            "name": pool.name,
+            "min_prompt_tokens": pool.min_prompt_tokens,
+            **_demand_json(pool.answer.question),
+            "layout": _fleet_json(pool.fleet, pool.answer.question),
+            "simulation": asdict(check) if check else None,
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class MeasuredPlan:
+    capacity_rps: float
+    rate_rps: float
+    origin: str
+    slo: Slo
+    headroom: Headroom
+    layout: Layout
+    options: EngineOptions
+
+    @property
+    def replicas(self) -> int:
+        return self.headroom.replicas_for(self.rate_rps, self.capacity_rps)
+
+    def policy(self) -> Policy:
+        limits = self.options.max_num_seqs, self.options.max_num_batched_tokens
+        return starting_policy([PoolOutline("main", self.replicas, self.slo, *limits)])
+
+    def to_json(self) -> dict[str, Any]:
+        layout = {
+            **asdict(self.layout),
+            **_size_json(self.layout, self.rate_rps, self.capacity_rps, self.headroom),
+            "limited_by": None,
+            "kv_tokens": None,
+            "evidence": Evidence.MEASURED,
+        }
+        return {
+            "version": JSON_VERSION,
+            "load": {"rate_rps": self.rate_rps, "origin": self.origin},
+            **asdict(self.headroom),
+            "layouts": [layout],
+        }
+
+
+def vllm_flags(deployment: Deployment, question: Question) -> str:
+    model, layout = deployment.model, deployment.layout
+    flags = []
+    if layout.tp > 1:
+        flags.append(f"--tensor-parallel-size {layout.tp}")
+    if layout.pp > 1:
+        flags.append(f"--pipeline-parallel-size {layout.pp}")
+    if layout.ep > 1:
+        flags.append(f"--data-parallel-size {layout.ep} --enable-expert-parallel")
+    flags.append(f"--max-num-seqs {deployment.max_num_seqs}")
+    flags.append(f"--max-num-batched-tokens {deployment.max_num_batched_tokens}")
+    flags.append(f"--gpu-memory-utilization {deployment.options.gpu_memory_utilization:g}")
+    if model.kv_value_bytes == 1:
+        flags.append("--kv-cache-dtype fp8")
+    if deployment.options.max_model_len:
+        flags.append(f"--max-model-len {deployment.options.max_model_len}")
+    elif model.max_model_len and not deployment.holds(model.max_model_len):
+        # vLLM would not start with the model's own context. Half the cache leaves room for error.
+        half = deployment.kv_tokens() // layout.ep // 2
+        length = max(half - half % _MODEL_LEN_STEP, question.context_tokens)
+        flags.append(f"--max-model-len {length}")
+    return " ".join(flags)
+
+
+def _demand_json(question: Question) -> dict[str, Any]:
+    load, slo = question.load, question.slo
+    return {
+        "load": {
+            "rate_rps": load.rate_rps,
+            "prompt_tokens": load.shape.prompt_tokens,
+            "output_tokens": load.shape.output_tokens,
+            "cached_tokens": load.shape.cached_tokens,
+            "origin": load.origin,
+        },
+        "slo": {"ttft_s": slo.ttft_s, "tpot_s": slo.tpot_s},
+    }
+
+
+def _size_json(
+    layout: Layout, rate_rps: float, capacity_rps: float, headroom: Headroom
+) -> dict[str, Any]:
+    replicas = headroom.replicas_for(rate_rps, capacity_rps)
+    return {
+        "replicas": replicas,
+        "gpus": replicas * layout.gpus,
+        "capacity_rps": capacity_rps,
+        "planned_rps": headroom.planned_rate(capacity_rps, replicas),
+        "replicas_before_margins": NO_HEADROOM.replicas_for(rate_rps, capacity_rps),
+    }
+
+
+def _deployment_json(deployment: Deployment, question: Question) -> dict[str, Any]:
+    return {
+        **asdict(deployment.layout),
+        "kv_tokens": deployment.kv_tokens(question.load.shape.context_tokens),
+        "kv_gib_per_gpu": max(deployment.kv_bytes, 0) / GIB,
+        "weights_gib_per_gpu": deployment.weight_bytes / GIB,
+    }
+
+
+def _fleet_json(fleet: Fleet, question: Question) -> dict[str, Any]:
+    deployment, capacity = fleet.deployment, fleet.capacity
+    rate_rps = question.load.rate_rps
+    return {
+        **_deployment_json(deployment, question),
+        **_size_json(deployment.layout, rate_rps, capacity.rate_rps, question.headroom),
+        "limited_by": capacity.limited_by,
+        "at_capacity": asdict(capacity.point),
+        "vllm_flags": vllm_flags(deployment, question),
+        "evidence": evidence(deployment, question),
+        "notes": gaps(deployment, question),
+    }
