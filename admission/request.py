@@ -96,6 +96,11 @@ class Request:
     fairness_id: str | None = None  # shares GPU time as if it were a tenant
     slo: Slo | None = None  # overrides the route's targets, one by one
 
+    @property
+    def context_tokens(self) -> int:
+        """The context that one of its sequences needs, if it writes all that it asked for."""
+        return self.prompt_tokens // max(self.prompts, 1) + (self.max_tokens or 1)
+
 
 @dataclass(slots=True, eq=False)
 class Lease:

@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from admission.policy import Mode
 from admission.request import Gate
+
+
+class RateLimit(NamedTuple):
+    limit: int
+    remaining: int
+    reset_s: float  # until the whole limit is there again
 
 
 class NoticeKind(StrEnum):

@@ -1,0 +1,419 @@
+"""The ledger of one backend: what was sent to it and has not ended, and how far along that is."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from admission.affinity import PrefixCache
+from admission.claim import Ahead, Claim, Job
+from admission.evidence import Evidence, Totals
+from admission.lengths import OutputLengths
+from admission.pacing import AIM, Pacer
+from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
+from admission.prefill import PrefillBacklog
+from admission.projection import NOTHING, Cohort, Outlook
+from admission.request import Bound, Ticket, Usage
+from admission.signals import BackendInfo, EngineLoad
+from admission.speed import Speed, Work
+
+# The TPOT target in force is at least this many single-sequence steps, so a backend still batches.
+LEAST_TPOT_STEPS = 1.5
+# With async scheduling, a newcomer sits out the rest of one step and all of the next.
+PIPELINE_STEPS = 1.5
+# Prompt sizes are estimates, so a first token may be late by this part of the prefill before it.
+SIZE_MARGIN = 0.12
+_RAMP_UP_S = 5.0
+_UNKNOWN_CONTEXT = 131_072
+
+
+class Share(NamedTuple):
+    """This gateway's part of a backend that several gateways use."""
+
+    fraction: float  # of its KV, prefill backlog and prefill time
+    slots: int
+    peer_sequences: int = 0  # what the other gateways run there, which is not bypass traffic
+
+
+class Backend:
+    def __init__(self, name: str, pool: Pool, now: float) -> None:
+        self.name = name
+        self.events = 0  # the relay counts output events here, and nothing else on the token path
+        self.info: BackendInfo | None = None
+        self.available = True
+        self.draining = False
+        self.leaving = False
+        self.recovered_at = -math.inf
+        self.share: Share | None = None
+
+        self.speed = Speed()
+        self.cache = PrefixCache()
+        self.prefill = PrefillBacklog()
+        self.pacer = Pacer()
+        self.evidence = Evidence(self)
+
+        self.claims: dict[Ticket, Claim] = {}
+        self.cohorts: dict[OutputLengths, Cohort] = {}
+        self.sequences = 0
+        self.most_sequences = 0
+        self.decoding = 0
+        self.reserved_tokens = 0.0
+        self.steps = 0.0  # tokens that a sequence decoding all along would have by now
+        self.streams_seen = False
+        self.served = False
+        self._context_tokens = 0.0
+        self._decoding_context_tokens = 0.0
+        self._first_steps = 0.0  # summed over decoding sequences
+        self._repeated_tokens = 0.0
+        self.watched = 0  # decoding sequences whose events reach us as they happen
+        self._targets: Counter[float] = Counter()
+
+        self._at = self._ticked_at = self._event_at = self._sampled_at = now
+        self._events_seen = 0
+        self._quiet_s = self._modelled_s = self._event_steps = 0.0
+        self._sequence_steps = self._kv_reads = 0.0
+        self._outlook: tuple[float, Outlook] | None = None
+        # What the gates last said, which stands until `recheck_at` or until the ledger changes.
+        self.closed: Bound | None = None
+        self.refusals: dict[Job, tuple[Bound, float]] = {}
+        self.recheck_at = now
+        self.configure(pool)
+
+    def configure(self, pool: Pool) -> None:
+        info = self.info or BackendInfo()
+        self.pool = pool.name
+        self.engines = max(info.engines, 1)
+        self.models = frozenset(pool.models) or info.models  # empty when unknown
+        self.max_model_len = pool.max_model_len or info.max_model_len
+        self.kv_capacity = self.cache.capacity_tokens = pool.kv_cache_tokens or info.kv_cache_tokens
+        self.block_tokens = info.block_tokens
+        self.prefix_caching = info.prefix_caching
+        self.affinity = pool.prefix_affinity and info.prefix_caching
+        self.configured_slots = (pool.max_num_seqs or ASSUMED_MAX_NUM_SEQS) * self.engines
+        self.budget_tokens = pool.max_num_batched_tokens or ASSUMED_MAX_NUM_BATCHED_TOKENS
+        two_steps = 2 * self.budget_tokens
+        self.backlog_limit_tokens = (pool.max_prefill_backlog_tokens or two_steps) * self.engines
+        self.recheck()
+
+    def recheck(self) -> None:
+        self.recheck_at = -math.inf
+        self.refusals.clear()
+        self._outlook = None
+
+    # What the ledger holds.
+
+    @property
+    def usable(self) -> bool:
+        return self.info is not None and self.available and not (self.draining or self.leaving)
+
+    def serves(self, model: str | None) -> bool:
+        return model is None or not self.models or model in self.models
+
+    @property
+    def requests(self) -> int:
+        return len(self.claims)
+
+    @property
+    def engine(self) -> EngineLoad | None:
+        return self.evidence.load
+
+    @property
+    def decoding_kv_tokens(self) -> float:
+        generated = max(0.0, self.decoding * self.steps - self._first_steps)
+        return self._decoding_context_tokens + generated
+
+    @property
+    def kv_tokens(self) -> float:
+        return self.decoding_kv_tokens + self._context_tokens - self._decoding_context_tokens
+
+    @property
+    def shared_kv_tokens(self) -> float:
+        return self.cache.shared_tokens * self.cache.trust + self._repeated_tokens
+
+    @property
+    def bypass_sequences(self) -> float:
+        peers = self.share.peer_sequences if self.share else 0
+        return max(0.0, self.evidence.correction.foreign_sequences - peers)
+
+    def slots_limit(self, now: float) -> int:
+        limit = min(self.configured_slots, self.evidence.engine_slots or self.configured_slots)
+        if self.share:
+            limit = min(limit, self.share.slots)
+        ramp = (now - self.recovered_at) / _RAMP_UP_S
+        return limit if ramp >= 1 else math.ceil(limit * max(ramp, 0.1))
+
+    def outlook(self) -> Outlook:
+        if self._outlook is None or abs(self.steps - self._outlook[0]) > 4:
+            total = NOTHING
+            for cohort in self.cohorts.values():
+                total = total.plus(cohort.outlook(self.steps))
+            self._outlook = self.steps, total
+        return self._outlook[1]
+
+    def totals(self) -> Totals:
+        return Totals(
+            self._at,
+            self._quiet_s,
+            self._modelled_s,
+            self.steps,
+            self._event_steps,
+            self._sequence_steps,
+            self._kv_reads,
+            self.prefill.done_tokens,
+            self.prefill.done_pairs,
+            self.prefill.owed_s,
+        )
+
+    # What the learned speed makes of it.
+
+    def batch(self) -> tuple[float, float]:
+        """The sequences that decode in a step, and the KV tokens they read."""
+        foreign_sequences, foreign_tokens, _ = self.evidence.correction
+        return self.decoding + foreign_sequences, self.decoding_kv_tokens + foreign_tokens
+
+    def decode_step_s(self) -> float:
+        return self.speed.step_s(*self.batch())
+
+    @property
+    def chunk_tokens(self) -> float:
+        return max(self.budget_tokens - self.decoding / self.engines, self.budget_tokens / 8)
+
+    def full_step_s(self) -> float:
+        """The longest gap between two tokens."""
+        return self.decode_step_s() + self.speed.token_s * self.chunk_tokens
+
+    @property
+    def least_tpot_s(self) -> float:
+        return LEAST_TPOT_STEPS * self.speed.step_s(1, 1000)
+
+    def tpot_in_force_s(self, newcomer_s: float | None = None) -> float | None:
+        strictest_s = min(self._targets, default=newcomer_s)
+        if strictest_s is None:
+            return None
+        return max(min(strictest_s, newcomer_s or strictest_s), self.least_tpot_s)
+
+    def prefill_owed_s(self, now: float) -> float:
+        self.advance(now)
+        return self.prefill.owed_s
+
+    @property
+    def scrape_interval_s(self) -> float:
+        """A scrape costs vLLM about 14 ms, so it is hurried only when nothing else shows pace."""
+        if not self.claims:
+            return 2.0
+        unwatched = self._targets and not self.watched
+        return 0.25 if unwatched or not self.speed.settled else 1.0
+
+    def price(self, job: Job) -> Claim:
+        request = job.ticket.request
+        prompts = max(request.prompts, 1)
+        prompt_tokens = max(request.prompt_tokens, 1)
+        context_tokens = prompt_tokens / prompts
+        cached_tokens = self.cache.cached_tokens(request) if self.affinity else 0
+        tokens = prompt_tokens - cached_tokens
+        pairs = tokens * (context_tokens - tokens / prompts / 2)
+        room = max((self.max_model_len or _UNKNOWN_CONTEXT) - context_tokens, 1.0)
+        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        repeats = max(request.sequences - prompts, 0) if self.prefix_caching else 0
+        stored_tokens = context_tokens + self.block_tokens / 2  # the last block is half empty
+        return Claim(
+            job,
+            request.sequences,
+            stored_tokens,
+            max_tokens,
+            repeats * max(context_tokens - self.block_tokens / 2, 0.0),
+            cached_tokens,
+            tokens,
+            pairs,
+            tokens * self.speed.token_s + pairs * self.speed.pair_s,
+            job.ticket.slo.tpot_s if max_tokens > 1 else None,
+            request.sequences * (stored_tokens + min(max_tokens, job.lengths.long_tokens)),
+        )
+
+    def ahead_of(self, prefill_tokens: float) -> Ahead:
+        chunk = self.chunk_tokens
+        owed_tokens = self.prefill.owed_tokens / self.engines
+        steps: float = math.ceil(prefill_tokens / chunk)
+        if self.claims or self.evidence.correction.foreign_sequences:
+            steps = max(PIPELINE_STEPS + steps, 0.5 + (owed_tokens + prefill_tokens) / chunk)
+        return Ahead(steps, owed_tokens, self.prefill.owed_s / self.engines)
+
+    def first_token_s(self, prefill_tokens: float, prefill_s: float) -> float:
+        """From now to the first token of such a prompt, with no margin."""
+        ahead = self.ahead_of(prefill_tokens)
+        return self.speed.trip_s + ahead.steps * self.decode_step_s() + ahead.prefill_s + prefill_s
+
+    # Events. The caller advances the ledger to `now` before any of them.
+
+    def advance(self, now: float) -> None:
+        took_s = max(now - self._at, 0.0)
+        events = self.events - self._events_seen
+        if not took_s and not events:
+            return
+        self._events_seen = self.events
+        batch = self.batch()
+        step_s = self.speed.step_s(*batch)
+        prefill_s, prefilled = self.prefill.advance(self._at, now)
+        self._at += took_s
+
+        steps = 0.0
+        if not self.decoding:
+            self._quiet_s += took_s - prefill_s
+        elif events and self.watched:
+            self._event_at = now
+            self._event_steps += events / self.watched
+            steps = events / self.watched * self.evidence.tokens_per_event
+        elif not self.watched or now - self._event_at > self._silence_s():
+            self._modelled_s += took_s
+            steps = (took_s - prefill_s) / step_s
+        self.steps += steps
+        self._sequence_steps += steps * batch[0]
+        self._kv_reads += steps * (batch[1] + self.decoding * steps / 2)
+
+        tpot_s = self.tpot_in_force_s()
+        if tpot_s is None or not self.decoding:
+            self.pacer.rest()
+        else:
+            self.pacer.run(steps, took_s, tpot_s)
+        if self.share and tpot_s:
+            spare = max(1 - step_s / (AIM * tpot_s), 0.02)
+            self.pacer.earn_share(took_s * spare * self.share.fraction, tpot_s)
+
+        for claim, at in prefilled:
+            if not claim.job.ticket.request.streaming:
+                self._start_decoding(claim, at, self.steps - (now - at) / step_s)
+        if now - self._ticked_at > 0.25:
+            self._ticked_at = now
+            self.evidence.tick(now)
+
+    def _silence_s(self) -> float:
+        """Streams quiet for longer than this say nothing of the pace: a parser may hold tokens."""
+        return max(1.0, 8 * self.full_step_s() * self.evidence.tokens_per_event)
+
+    def shift_steps(self, steps: float) -> None:
+        self.steps += steps
+        if (tpot_s := self.tpot_in_force_s()) is not None:
+            self.pacer.run(steps, 0.0, tpot_s)
+
+    def take(self, claim: Claim, now: float) -> None:
+        request = claim.job.ticket.request
+        step_s = self.decode_step_s()
+        claim.granted_at = now
+        claim.ahead = self.ahead_of(claim.prefill_tokens)
+        claim.predicted_s = self.first_token_s(claim.prefill_tokens, claim.prefill_s)
+        claim.prefill_from = now + (PIPELINE_STEPS * step_s if self.claims else 0.0)
+        carried_s = step_s * claim.prefill_tokens / self.chunk_tokens
+        claim.prefill_takes_s = (claim.prefill_s + carried_s) / self.engines
+
+        self.served = True
+        self.claims[claim.job.ticket] = claim
+        lengths = claim.job.lengths
+        if lengths not in self.cohorts:
+            self.cohorts[lengths] = Cohort(lengths)
+        self.cohorts[lengths].add(claim)
+        self._count(claim, 1)
+        self.most_sequences = max(self.most_sequences, self.sequences)
+        self.prefill.add(claim, self.budget_tokens)
+        self.pacer.charge(claim.prefill_s, shared=bool(self.share and self._targets))
+        claim.cached_prefix = self.affinity and bool(request.prefix)
+        if claim.cached_prefix:
+            self.cache.hold(request)
+        self.recheck()
+
+    def _count(self, claim: Claim, sign: int) -> None:
+        self.sequences += sign * claim.sequences
+        self.reserved_tokens += sign * claim.reserved_tokens
+        self._context_tokens += sign * claim.sequences * claim.context_tokens
+        self._repeated_tokens += sign * claim.repeated_tokens
+        if claim.tpot_s is not None:
+            self._targets[claim.tpot_s] += sign
+            if not self._targets[claim.tpot_s]:
+                del self._targets[claim.tpot_s]
+
+    def _count_decoding(self, claim: Claim, first_step: float, sign: int) -> None:
+        self.decoding += sign * claim.sequences
+        self._decoding_context_tokens += sign * claim.sequences * claim.context_tokens
+        self._first_steps += sign * claim.sequences * first_step
+        if claim.job.ticket.request.streaming and not claim.paused:
+            self.watched += sign * claim.sequences
+
+    def _start_decoding(self, claim: Claim, at: float, step: float) -> None:
+        ticket = claim.job.ticket
+        if not ticket.request.streaming and ticket.slo.ttft_s is not None:
+            at = ticket.arrived_at + ticket.slo.ttft_s  # it is judged end to end
+        claim.first_step = step
+        self._count_decoding(claim, step, 1)
+        self.cohorts[claim.job.lengths].start_decoding(claim, step, at)
+        self.recheck_at = -math.inf
+
+    def first_token(self, claim: Claim, now: float) -> None:
+        if claim.first_step is not None:
+            return
+        if self.evidence.trusted:
+            self._learn_from_first_token(claim, now)
+        if not self.watched:
+            self._event_at = now
+        self.streams_seen = True
+        self.prefill.remove(claim, prefilled=True)
+        self._start_decoding(claim, now, self.steps)
+
+    def _learn_from_first_token(self, claim: Claim, now: float) -> None:
+        took_s = now - claim.granted_at
+        ahead = claim.ahead
+        prefill_s = claim.prefill_s + ahead.prefill_s
+        if self.speed.samples:
+            self.speed.note_ttft_error(took_s - claim.predicted_s - SIZE_MARGIN * prefill_s)
+        step_s = self.decode_step_s()
+        if self.speed.settled and now - self._sampled_at < 4 * step_s:
+            return
+        # Only a first token that mostly waited for its own prompt says how fast prompts go.
+        behind_s = self.prefill.sent_behind_s(claim, before=now - 2 * step_s)
+        others_s = ahead.prefill_s + min(behind_s, self.speed.token_s * self.chunk_tokens)
+        if others_s > claim.prefill_s / 2 + step_s or self.evidence.engine_slots:
+            return
+        self._sampled_at = now
+        sequences, kv_tokens = self.batch()
+        tokens = claim.prefill_tokens + ahead.prefill_tokens
+        steps = ahead.steps
+        work = Work(steps, tokens, steps * sequences, steps * kv_tokens, claim.attention_pairs, 1)
+        doubt_s = self.speed.token_s * claim.cached_tokens * (1.1 - self.cache.trust)
+        if self.evidence.correction.foreign_sequences:
+            doubt_s += self.full_step_s()
+        self.speed.learn(work, took_s, 0.15 * took_s + 0.5 * (step_s + others_s) + doubt_s, now)
+
+    def set_paused(self, claim: Claim, paused: bool) -> None:
+        if claim.paused != paused and claim.first_step is not None:
+            self._count_decoding(claim, claim.first_step, -1)
+            claim.paused = paused
+            self._count_decoding(claim, claim.first_step, 1)
+        claim.paused = paused
+
+    def output_tokens(self, claim: Claim, usage: Usage, now: float) -> int:
+        """The backend's own count, or else the best estimate."""
+        if usage.output_tokens is not None:
+            self.evidence.observe_usage(usage.events, usage.output_tokens, now)
+            return usage.output_tokens
+        tokens = usage.events * self.evidence.tokens_per_event
+        if not claim.job.ticket.request.streaming and claim.first_step is not None:
+            tokens = claim.sequences * max(self.steps - claim.first_step, 0.0)
+        return round(min(tokens, claim.sequences * claim.max_tokens))
+
+    def release(self, claim: Claim, output_tokens: int) -> None:
+        kv_before = self.kv_tokens
+        del self.claims[claim.job.ticket]
+        cohort = self.cohorts[claim.job.lengths]
+        cohort.remove(claim)
+        if not cohort.claims:
+            del self.cohorts[claim.job.lengths]
+        self._count(claim, -1)
+        if claim.first_step is None:
+            self.prefill.remove(claim, prefilled=output_tokens > 0)
+        else:
+            self._count_decoding(claim, claim.first_step, -1)
+        if claim.cached_prefix:
+            self.cache.release(claim.job.ticket.request, output_tokens)
+        if not self.claims:  # rounding must not leave a remainder in an empty ledger
+            self.reserved_tokens = self._context_tokens = self._repeated_tokens = 0.0
+            self._decoding_context_tokens = self._first_steps = 0.0
+        self.evidence.released_sequences += claim.sequences
+        self.evidence.discounted_tokens *= self.kv_tokens / max(kv_before, 1.0)
+        self.recheck()

@@ -1,0 +1,113 @@
+"""A routed request (`Job`), and what it would take from one backend (`Claim`)."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from admission.heap import Entry
+from admission.lengths import OutputLengths
+from admission.policy import Route
+from admission.quota import Quota
+from admission.request import Bound, Ticket
+from admission.route import RouteState
+
+if TYPE_CHECKING:
+    from admission.backend import Backend
+
+
+class Needs(NamedTuple):
+    """Which of a pool's backends can serve a request."""
+
+    model: str | None
+    min_context: int = 0
+    avoid: frozenset[str] = frozenset()  # those that already failed it
+
+    def met_by(self, backend: "Backend") -> bool:
+        return (
+            backend.serves(self.model)
+            and (backend.max_model_len or self.min_context) >= self.min_context
+            and backend.name not in self.avoid
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    ticket: Ticket
+    route: Route
+    pool: str
+    needs: Needs
+    state: RouteState
+    quota: Quota | None = None
+    cached_tokens: int = 0  # on the backend that has most
+    cost_s: float = 0.0  # its GPU time on a typical backend
+    # The one backend that has its prefix and is worth waiting for, until `spill_at`.
+    home: "Backend | None" = None
+    home_cost_s: float = 0.0
+    spill_at: float = math.inf
+    spilled: bool = True
+    late_at: float = math.inf
+    holding_since: float | None = None  # since when it has kept a backend from others
+    charged_tokens: float | None = None  # to its tenant's quota, until the real count is known
+    timer: Entry | None = None
+
+    def count_running(self, change: int) -> None:
+        for counts in (self.state, self.quota):
+            if counts is not None:
+                counts.running += change
+                counts.waiting -= change
+
+    def held_by(self, bound: Bound) -> None:
+        self.ticket.bound = self.state.bound = bound
+
+    @property
+    def lengths(self) -> OutputLengths:
+        return self.state.lengths
+
+    @property
+    def payer(self) -> str | None:
+        """Whose share of GPU time it is served from."""
+        request = self.ticket.request
+        return request.fairness_id or request.tenant
+
+    @property
+    def patience_s(self) -> float:
+        """How long it can wait without loss."""
+        timeout_s = self.ticket.deadline - self.ticket.arrived_at
+        return min(timeout_s, self.ticket.slo.ttft_s or timeout_s)
+
+
+class Ahead(NamedTuple):
+    """What stood between a claim and its first token when it was granted."""
+
+    steps: float
+    prefill_tokens: float
+    prefill_s: float
+
+
+_NOTHING_AHEAD = Ahead(0.0, 0.0, 0.0)
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    job: Job
+    sequences: int
+    context_tokens: float  # of each sequence, before any output
+    max_tokens: float  # of each sequence
+    repeated_tokens: float  # in more than one of its sequences, and stored once
+    cached_tokens: int
+    prefill_tokens: float
+    attention_pairs: float
+    prefill_s: float
+    tpot_s: float | None  # the target that it brings to the backend
+    reserved_tokens: float  # the KV it holds if its answer is among the longest
+    # The rest is set as it runs.
+    granted_at: float = 0.0
+    predicted_s: float = 0.0  # from the grant to the first token, with no margin
+    row: int = -1
+    unprefilled: float = 1.0  # by the model, from 1 to 0
+    first_step: float | None = None  # the backend's step count at its first token
+    paused: bool = False
+    cached_prefix: bool = False
+    prefill_from: float = 0.0
+    prefill_takes_s: float = 0.0
+    ahead: Ahead = _NOTHING_AHEAD

@@ -1,0 +1,436 @@
+"""Admission's one door. Events go in with the time; leases and sheds come out of `dispatch`.
+
+A request is submitted, waits, is granted a lease, and is finished. It may be shed while it waits,
+and may give its lease back to wait for another backend. It ends once, in `_end`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+
+from admission import intake, placement
+from admission.backend import Backend
+from admission.claim import Claim, Job
+from admission.dispatch import Dispatch
+from admission.policy import Mode, Policy, Route
+from admission.queue import Turn
+from admission.quota import Quota
+from admission.request import SHEDS, Bound, Gate, Lease, Outcome, Request, Ticket, Usage
+from admission.roster import Roster
+from admission.route import RouteState
+from admission.routing import Explanation
+from admission.signals import BackendInfo, EngineLoad
+from admission.status import RateLimit
+from admission.waiting import WaitingRoom
+
+# Timings say nothing about the GPU while the gateway's own loop lags by more than this.
+_LAG_DISTORTS_S = 0.025
+_MIN_WAKE_S = 0.002
+# The OpenAI SDK ignores a Retry-After above a minute.
+_LONGEST_RETRY_S = 45.0
+_NO_USAGE = Usage()
+
+
+class Controller:
+    def __init__(self, policy: Policy, seed: int | None = None) -> None:
+        self.policy = policy
+        self.mode_override: Mode | None = None
+        self.wake_at: float | None = None
+        self.on_lease: Callable[[Ticket], None] | None = None
+        self.on_end: Callable[[Ticket], None] | None = None
+        self.routes: dict[str, RouteState] = {}
+        self.tenants: dict[str, Quota] = {}
+        self._roster = Roster()
+        self.pools = self._roster.pools
+        self.backends = self._roster.backends
+        self._random = Random(seed)
+        self._jobs: dict[Ticket, Job] = {}
+        self._arrivals: list[Job] = []
+        self._decided: list[Ticket] = []
+        self._waiting = WaitingRoom(self.pools)
+        self._dispatch = Dispatch(self._random, self._grant, self._demote, self._limit)
+        self.lag = self._dispatch.lag
+        self._configure(policy, 0.0)
+
+    # The policy and the fleet.
+
+    def set_policy(self, policy: Policy, now: float) -> None:
+        """Running requests keep their leases. Waiting ones are routed again, and keep their age."""
+        if policy != self.policy:
+            waiting = self._empty_queues(now)
+            self._configure(policy, now)
+            self._reroute(waiting, now)
+
+    def _configure(self, policy: Policy, now: float) -> None:
+        self.policy = policy
+        self._roster.configure(policy, now)
+        self.routes = {r.name: self.routes.get(r.name) or RouteState() for r in policy.routes}
+        self.tenants = {n: self.tenants.get(n) or Quota(t) for n, t in policy.tenants.items()}
+        for name, quota in self.tenants.items():
+            quota.configure(policy.tenants[name])
+
+    def set_mode(self, mode: Mode | None, now: float) -> None:
+        if mode != self.mode_override:
+            self.mode_override = mode
+            self._reroute(self._empty_queues(now), now)
+
+    def mode(self, route: Route) -> Mode:
+        return self.mode_override or route.mode or self.policy.mode
+
+    def _empty_queues(self, now: float) -> list[Job]:
+        jobs = [*self._waiting.jobs, *(job for job in self._arrivals if job.ticket.waiting)]
+        self._arrivals.clear()
+        for job in jobs:
+            self._waiting.leave(job, now)
+        return jobs
+
+    def _reroute(self, jobs: list[Job], now: float) -> None:
+        for old in jobs:
+            ticket = old.ticket
+            job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
+            if isinstance(job, Outcome):
+                self._shed(old, job, now)
+                continue
+            job.quota, job.charged_tokens = old.quota, old.charged_tokens
+            job.needs = job.needs._replace(avoid=old.needs.avoid)
+            old.state.waiting -= 1
+            job.state.waiting += 1
+            self._jobs[ticket] = job
+            self._arrivals.append(job)
+
+    def add_backend(self, name: str, pool: str, now: float) -> Backend:
+        return self._roster.add(name, pool, now)
+
+    def remove_backend(self, backend: Backend, now: float) -> None:
+        self._roster.remove(backend)
+
+    def describe(self, backend: Backend, info: BackendInfo, now: float) -> None:
+        self._roster.describe(backend, info)
+
+    def observe_load(self, backend: Backend, load: EngineLoad, now: float) -> None:
+        backend.advance(now)
+        backend.evidence.observe(load, now)
+        backend.recheck()
+
+    def set_available(self, backend: Backend, available: bool, now: float) -> None:
+        if available != backend.available:
+            backend.available = available
+            if available and backend.served:
+                backend.recovered_at = now
+                backend.cache.forget()
+                backend.evidence.forget_limits()
+            self._roster.changed(backend)
+
+    def set_draining(self, backend: Backend, draining: bool, now: float) -> None:
+        if draining != backend.draining:
+            backend.draining = draining
+            self._roster.changed(backend)
+
+    def set_lag(self, lag_s: float, now: float) -> None:
+        self.lag.note(lag_s)
+        for backend in self.backends.values():
+            backend.evidence.trusted = max(lag_s, self.lag.lag_s) < max(
+                _LAG_DISTORTS_S, backend.speed.base_s
+            )
+
+    # Questions that change nothing.
+
+    def explain(self, request: Request) -> Explanation:
+        found = intake.explain(self.policy, self._roster, request)
+        return replace(found, cached_tokens=self._roster.cached_tokens(request, found.pools))
+
+    def models(self, tenant: str | None) -> dict[str, str]:
+        """The names that this tenant may ask for, each with the model that it stands for."""
+        served = sorted(
+            {model for name in self._pools_of(tenant) for model in self.pools[name].models}
+        )
+        names = {model: model for model in served}
+        names |= {alias: model for alias, model in self.policy.aliases.items() if model in served}
+        limits = self.policy.tenants.get(tenant or "")
+        allowed = limits.models if limits else None
+        return {n: model for n, model in names.items() if not allowed or allowed & {n, model}}
+
+    def pick(self, model: str | None, tenant: str | None) -> Backend | Outcome:
+        """A backend for a call that needs no GPU."""
+        served = model and self.policy.aliases.get(model, model)
+        limits = self.policy.tenants.get(tenant or "")
+        if limits and limits.models and not limits.models & {model, served}:
+            return Outcome.UNKNOWN_MODEL if model else Outcome.FORBIDDEN
+        names = [name for name in self._pools_of(tenant) if self.pools[name].serves(served)]
+        backends = [b for found in self._roster.with_model(names, served).values() for b in found]
+        if not backends:
+            return Outcome.NO_BACKEND if names else Outcome.UNKNOWN_MODEL
+        return self._random.choice(backends)
+
+    def _pools_of(self, tenant: str | None) -> list[str]:
+        limits = self.policy.tenants.get(tenant or "")
+        routes = [
+            r
+            for r in self.policy.routes
+            if not (limits and limits.routes) or r.name in limits.routes
+        ]
+        return list(dict.fromkeys(name for route in routes for name in route.pools))
+
+    def rate_limits(self, tenant: str | None, now: float) -> dict[str, RateLimit]:
+        quota = self.tenants.get(tenant or "")
+        return quota.rate_limits(now) if quota else {}
+
+    def queue_has_room(self, body_bytes: int) -> bool:
+        """Whether a body this large is worth reading: it may start at once, or it can wait."""
+        full = self._waiting.fullness(self.policy, 1, body_bytes) is not None
+        return not full or any(p.usable and not p.queue.waiting for p in self.pools.values())
+
+    def retry_after_s(self, now: float, pool: str | None = None) -> float:
+        """When to come back, with jitter so that those shed together do not return together."""
+        pools = [self.pools[pool]] if pool in self.pools else self.pools.values()
+        drain_s = max((state.drain_s(now) for state in pools), default=0.0)
+        return min(0.5 + drain_s, _LONGEST_RETRY_S) * self._random.uniform(1.0, 1.3)
+
+    # A request's life.
+
+    def submit(self, request: Request, now: float, owner: object = None) -> Ticket:
+        """The ticket has an outcome if it was refused. Otherwise `dispatch` will decide."""
+        ticket = Ticket(request, now, owner)
+        job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
+        if isinstance(job, Outcome):
+            self._end(ticket, job, now)
+            return ticket
+
+        if quota := self.tenants.get(request.tenant or ""):
+            if shortage := quota.shortage(request.prompt_tokens, now):
+                ticket.bound, wait_s = shortage
+                if self.mode(job.route) is Mode.ENFORCE:
+                    ticket.retry_after_s = wait_s * self._random.uniform(1.0, 1.1)
+                    self._end(ticket, Outcome.RATE_LIMITED, now)
+                    return ticket
+                ticket.would = Outcome.RATE_LIMITED.value
+            job.quota = quota
+            job.charged_tokens = quota.charge(request, job.lengths, now, free=bool(shortage))
+
+        self.pools[job.pool].demand(job.route, now).arrived(request, job.cached_tokens, now)
+        if ticket.slo.ttft_s is not None:
+            job.state.born_late.add(job.late_at <= now)
+        job.state.waiting += 1
+        self._jobs[ticket] = job
+        self._arrivals.append(job)
+        return ticket
+
+    def dispatch(self, now: float) -> list[Ticket]:
+        """Start and shed what is due. Call after any other event, and at `wake_at`."""
+        if self._arrivals or self._waiting.jobs:
+            arrivals, self._arrivals = self._arrivals, []
+            for job in arrivals:
+                if job.ticket.waiting:
+                    self._arrive(job, now)
+            if self._waiting.jobs:
+                self._run_timers(now, inclusive=False)
+                recheck_at = self._dispatch.run(self.pools, now)
+                self._run_timers(now, inclusive=True)
+                for job in arrivals:
+                    self._shed_if_no_room(job, now)
+                if (timer_at := self._waiting.next_timer_at) is not None:
+                    self.wake_at = min(timer_at, max(recheck_at, now + _MIN_WAKE_S))
+        if not self._waiting.jobs:
+            self.wake_at = None
+        decided, self._decided = self._decided, []
+        return decided
+
+    def _arrive(self, job: Job, now: float) -> None:
+        pool = self.pools[job.pool]
+        weight = job.quota.tenant.weight if job.quota else 1.0
+        job.ticket.late = job.late_at <= now
+        observing = self.mode(job.route) is Mode.OBSERVE
+        if observing or not pool.queue.waiting:
+            turn = Turn(job, pool.queue.account(job, weight))
+            if self._dispatch.start_at_once(turn, pool, now):
+                return
+            if observing and (backends := pool.candidates(job.needs)):
+                job.ticket.would = job.ticket.would or pool.would_have(job, now)
+                backend = placement.ranked(job, backends, self._random)[0]
+                backend.advance(now)
+                self._grant(turn, backend, backend.price(job), now)
+                return
+        self._waiting.enter(job, weight, now)
+
+    def _run_timers(self, now: float, *, inclusive: bool) -> None:
+        for job in self._waiting.due(now, inclusive=inclusive):
+            ticket = job.ticket
+            if not job.spilled and job.spill_at <= now:
+                job.spilled = True
+                self._waiting.refile(job)
+            elif not ticket.late and job.late_at <= now:
+                self._demote(job, now)
+            else:
+                served = any(
+                    self.pools[n].candidates(job.needs)
+                    for n in (job.pool, *job.route.borrow)
+                    if n in self.pools
+                )
+                self._shed(job, Outcome.QUEUE_TIMEOUT if served else Outcome.NO_BACKEND, now)
+
+    def _demote(self, job: Job, now: float) -> None:
+        job.ticket.late = True
+        self._waiting.refile(job)
+        self._shed_if_hopeless(job, now)
+
+    def _shed_if_hopeless(self, job: Job, now: float) -> None:
+        if now < job.ticket.deadline and self.pools[job.pool].hopeless(job, now):
+            self._shed(job, Outcome.OVERLOADED, now)
+
+    def _shed_if_no_room(self, job: Job, now: float) -> None:
+        """Judged after the round, so that a request that can start needs no place in the queue."""
+        limit = job.route.max_queued
+        if job.ticket.waiting and limit is not None and job.state.waiting > limit:
+            self._shed(
+                job,
+                Outcome.QUEUE_FULL,
+                now,
+                Bound(Gate.QUEUE, job.state.waiting / max(limit, 1), 1),
+            )
+        while job.ticket.waiting and (bound := self._waiting.fullness(self.policy)):
+            self._shed(
+                self._waiting.least_deserving(job, self.policy), Outcome.QUEUE_FULL, now, bound
+            )
+        if job.ticket.waiting and (job.ticket.late or job.ticket.slo.ttft_s is None):
+            self._shed_if_hopeless(job, now)
+
+    def _limit(self, job: Job) -> Bound | None:
+        limit = job.route.max_concurrency
+        if limit is not None and job.state.running >= limit:
+            return Bound(Gate.ROUTE_LIMIT, (job.state.running + 1) / max(limit, 1), 1.0)
+        return None
+
+    def _shed(self, job: Job, outcome: Outcome, now: float, bound: Bound | None = None) -> None:
+        self._note_held_back(job, now)
+        job.ticket.bound = bound or job.ticket.bound
+        self.finish(job.ticket, outcome, now)
+        self._decided.append(job.ticket)
+
+    def _note_held_back(self, job: Job, now: float) -> None:
+        """A job that never reached the head of its line was held by whatever held that line."""
+        ticket, pool = job.ticket, self.pools.get(job.pool)
+        if pool is not None:
+            ticket.bound = ticket.bound or job.state.bound or pool.bound
+            if ticket.bound is not None:
+                pool.held_back[ticket.bound.gate].add(1, now)
+
+    def _grant(self, turn: Turn, backend: Backend, claim: Claim, now: float) -> None:
+        job, ticket = turn.job, turn.job.ticket
+        pool = self.pools[job.pool]
+        if now > ticket.arrived_at or ticket.would:
+            self._note_held_back(job, now)
+        self._waiting.leave(job, now)
+        backend.take(claim, now)
+        borrowed = backend.pool != job.pool
+        cost_s = placement.cost_s(claim, backend)
+        pool.queue.charge(turn, cost_s, borrowed=borrowed)
+        pool.note_grant(job, now)
+        job.count_running(1)
+        self.lag.running += 1
+        predicted_s = now - ticket.arrived_at + claim.predicted_s
+        ticket.lease = Lease(backend, now, borrowed, claim.cached_tokens, cost_s, predicted_s)
+        ticket.attempts += 1
+        self._decided.append(ticket)
+        if self.on_lease is not None:
+            self.on_lease(ticket)
+
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        if ticket.first_token_at is None and (held := self._claim(ticket, now)):
+            ticket.first_token_at = now
+            held[0].first_token(held[1], now)
+
+    def pause(self, ticket: Ticket, now: float) -> None:
+        if held := self._claim(ticket, now):
+            held[0].set_paused(held[1], True)
+
+    def resume(self, ticket: Ticket, now: float) -> None:
+        if held := self._claim(ticket, now):
+            held[0].set_paused(held[1], False)
+
+    def _claim(self, ticket: Ticket, now: float) -> tuple[Backend, Claim] | None:
+        if ticket.lease is None or ticket.outcome is not None:
+            return None
+        backend = ticket.lease.backend
+        backend.advance(now)
+        return backend, backend.claims[ticket]
+
+    def retry(self, ticket: Ticket, now: float, longer_context: bool = False) -> bool:
+        """Give the lease back and wait for another backend. With none, False and no change."""
+        held = self._claim(ticket, now)
+        if held is None:
+            return False
+        backend, claim = held
+        job = claim.job
+        pool_name, needs = job.pool, job.needs
+        if not intake.reassign(job, backend, self.policy, self._roster, longer=longer_context):
+            job.pool, job.needs = pool_name, needs
+            return False
+        self._release(backend, claim, pool_name, 0.0)
+        ticket.lease = ticket.first_token_at = None
+        # The time spent on the failed backend is not the request's to pay.
+        ticket.deadline += now - claim.granted_at
+        placement.appraise(job, self.pools[job.pool].candidates(job.needs), self._random, now)
+        self._arrivals.append(job)
+        return True
+
+    def finish(
+        self, ticket: Ticket, outcome: Outcome, now: float, usage: Usage = _NO_USAGE
+    ) -> None:
+        """End a waiting or running request. One that has ended already is left as it is."""
+        job = self._jobs.get(ticket)
+        if job is None:
+            return
+        used_tokens = 0
+        if held := self._claim(ticket, now):
+            used_tokens = self._settle(*held, outcome, usage, now)
+        self._waiting.leave(job, now)
+        job.state.waiting -= 1
+        if job.quota is not None:
+            job.quota.settle(job.charged_tokens, used_tokens, now)
+        if outcome in SHEDS:
+            ticket.retry_after_s = self.retry_after_s(now, job.pool)
+        del self._jobs[ticket]
+        self._end(ticket, outcome, now)
+
+    def _settle(
+        self, backend: Backend, claim: Claim, outcome: Outcome, usage: Usage, now: float
+    ) -> int:
+        """Release a lease and learn from it. Returns the tokens that it used."""
+        job, ticket = claim.job, claim.job.ticket
+        ticket.output_tokens = backend.output_tokens(claim, usage, now)
+        tokens = ticket.output_tokens / claim.sequences
+        completed = outcome is Outcome.COMPLETED
+        worked = completed or outcome in (Outcome.CANCELLED, Outcome.CLIENT_STALLED)
+        if worked and claim.max_tokens > 1 and tokens > 0:
+            capped = tokens >= 0.95 * claim.max_tokens
+            job.lengths.record(tokens, ended=completed and not capped, telling=completed)
+            if job.lengths.stale or now - job.state.fitted_at > 1.0:
+                self._fit_lengths(job.state, now)
+        if pool := self.pools.get(job.pool):
+            pool.note_finish(job, tokens if completed else None, now)
+        cost_s = placement.cost_s(claim, backend, tokens) if worked else 0.0
+        self._release(backend, claim, job.pool, cost_s)
+        if job.quota is not None:
+            job.quota.gpu_seconds_total += cost_s
+        if not worked and not ticket.output_tokens:
+            return 0
+        return (usage.prompt_tokens or ticket.request.prompt_tokens) + ticket.output_tokens
+
+    def _fit_lengths(self, state: RouteState, now: float) -> None:
+        cohorts = ((b.cohorts.get(state.lengths), b.steps) for b in self.backends.values())
+        state.lengths.fit(cohort.tokens_so_far(steps) for cohort, steps in cohorts if cohort)
+        state.fitted_at = now
+
+    def _release(self, backend: Backend, claim: Claim, pool_name: str, cost_s: float) -> None:
+        job, ticket = claim.job, claim.job.ticket
+        backend.release(claim, ticket.output_tokens)
+        job.count_running(-1)
+        self.lag.running -= 1
+        if ticket.lease is not None and (pool := self.pools.get(pool_name)):
+            pool.queue.settle(job, cost_s - ticket.lease.cost_s)
+        self._roster.drop_if_gone(backend)
+
+    def _end(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+        ticket.outcome, ticket.ended_at = outcome, now
+        if self.on_end is not None:
+            self.on_end(ticket)

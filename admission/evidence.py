@@ -1,0 +1,221 @@
+"""Squares one backend's ledger with what its engine reports, and feeds the speed learner.
+
+Scrapes lag, freeze and fail, so they only correct the ledger, and a correction must show in two
+scrapes running. Without them, the events of streams alone keep the learner going.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from admission.decay import Ratio
+from admission.signals import EngineLoad
+from admission.speed import Work
+
+if TYPE_CHECKING:
+    from admission.backend import Backend
+
+# Corrections lapse when scrapes have been missing or frozen for this long.
+STALE_AFTER_S = 5.0
+# An ended request stays in the engine's gauges for up to about this long.
+_GAUGE_LAG_S = 0.1
+_MIN_WINDOW_STEPS = 8
+_UNSCRAPED_WINDOW_STEPS = 30
+# So many scrapes with a queue behind the same batch show a lower max_num_seqs than configured.
+_PLATEAU_SCRAPES = 4
+_PLATEAU_KEPT_S = 600.0
+
+
+class Totals(NamedTuple):
+    """The ledger's running totals at one moment. The time between two of them is a window."""
+
+    at: float
+    quiet_s: float  # with nothing decoding
+    modelled_s: float  # decoding with no stream to show it
+    steps: float
+    event_steps: float
+    sequence_steps: float
+    kv_reads: float
+    prompt_tokens: float
+    attention_pairs: float
+    owed_s: float
+
+
+class Correction(NamedTuple):
+    foreign_sequences: float = 0.0
+    foreign_kv_tokens: float = 0.0
+    kv_discount: float = 0.0  # the part of the ledger's KV that the engine does not hold
+
+
+class Evidence:
+    def __init__(self, backend: "Backend") -> None:
+        self.load: EngineLoad | None = None
+        self.believed_at: float | None = None
+        self.correction = Correction()
+        self.discounted_tokens = 0.0  # that discount, on the requests that the scrape saw
+        self.released_sequences = 0
+        self.engine_slots: int | None = None  # when found to be fewer than configured
+        self.trusted = True  # False while the gateway's own lag would distort timings
+        self._backend = backend
+        self._last_reading = Correction()
+        self._tokens_per_event = Ratio(0.7, initial=1.0)
+        self._last_scrape: Totals | None = None
+        self._window: tuple[Totals, EngineLoad | None] | None = None
+        self._plateau = 0
+        self._most_running = 0
+        self._engine_slots_until = 0.0
+
+    @property
+    def tokens_per_event(self) -> float:
+        # Within the error of timing a scrape, one event is one token.
+        value = self._tokens_per_event.value
+        return value if abs(value - 1) > 0.06 else 1.0
+
+    def fresh(self, now: float) -> bool:
+        return self.believed_at is not None and now - self.believed_at <= STALE_AFTER_S
+
+    def forget_limits(self) -> None:
+        self.engine_slots = None
+        self._most_running = self._plateau = 0
+
+    def observe(self, load: EngineLoad, now: float) -> None:
+        backend, before, self.load = self._backend, self.load, load
+        if load == before and (load.running or backend.decoding):
+            return  # a working engine's figures move
+        totals = backend.totals()
+        interval_s = now - (self.believed_at or now)
+        self.believed_at = now
+        if before is not None and self._last_scrape is not None:
+            if (_change(before.steps_total, load.steps_total) or 0) < 0:
+                backend.cache.forget()  # the engine restarted
+                self.forget_limits()
+                self._window = None
+            else:
+                self._correct_steps(self._last_scrape, totals, before, load)
+                self._correct_cache(before, load)
+            self._correct_load(load, interval_s, moving=load != before)
+            self._find_slots(before, load, now)
+        self._last_scrape = backend.totals()
+        if load.steps_total is not None:
+            self._close_window(self._last_scrape, load)
+
+    def tick(self, now: float) -> None:
+        """Carry on when scrapes do not come, or come without counters."""
+        fresh = self.fresh(now)
+        if not fresh:
+            self.correction = self._last_reading = Correction()
+            self.discounted_tokens = 0.0
+        if not fresh or self.load is None or self.load.steps_total is None:
+            self._close_window(self._backend.totals(), None)
+
+    def observe_usage(self, events: int, output_tokens: int, now: float) -> None:
+        if not self.fresh(now) and events >= _MIN_WINDOW_STEPS:
+            self._tokens_per_event.add(max(output_tokens, events), events)
+
+    def _engine_steps(self, before: EngineLoad, load: EngineLoad) -> float | None:
+        steps = _change(before.steps_total, load.steps_total)
+        generated = _change(before.generated_tokens_total, load.generated_tokens_total)
+        if steps is None:
+            return None
+        steps /= self._backend.engines
+        if generated is None:
+            return steps
+        # Speculative decoding makes several tokens a step, and it is tokens that TPOT counts.
+        batch = max(before.running or 0, load.running or 0, self._backend.most_sequences, 1)
+        return max(steps, generated / batch)
+
+    def _correct_steps(
+        self, start: Totals, end: Totals, before: EngineLoad, load: EngineLoad
+    ) -> None:
+        steps = self._engine_steps(before, load)
+        if not steps or end.quiet_s > start.quiet_s:
+            return
+        modelled = end.modelled_s > start.modelled_s
+        if not modelled:
+            self._tokens_per_event.add(steps, end.event_steps - start.event_steps)
+        drift = steps - (end.steps - start.steps)
+        if modelled or abs(drift) > 2 + 0.05 * steps:
+            self._backend.shift_steps(drift)
+
+    def _correct_cache(self, before: EngineLoad, load: EngineLoad) -> None:
+        queried = _change(before.prefix_queries_total, load.prefix_queries_total)
+        hits = _change(before.prefix_hits_total, load.prefix_hits_total)
+        if queried is not None and hits is not None:
+            self._backend.cache.correct(queried, hits)
+
+    def _correct_load(self, load: EngineLoad, interval_s: float, *, moving: bool) -> None:
+        backend = self._backend
+        lingering = self.released_sequences * min(1.0, _GAUGE_LAG_S / max(interval_s, 1e-3))
+        self.released_sequences = 0
+        sequences = (load.running or 0) + (load.waiting or 0) - backend.sequences - lingering
+        foreign_tokens = discount = 0.0
+        decoding_tokens = backend.decoding_kv_tokens - backend.shared_kv_tokens
+        if load.kv_usage is not None and backend.kv_capacity and moving:
+            engine_tokens = load.kv_usage * backend.kv_capacity
+            foreign_tokens = engine_tokens - (backend.kv_tokens - backend.shared_kv_tokens)
+            if not load.waiting and load.running and 0 < engine_tokens < decoding_tokens:
+                discount = 1 - engine_tokens / decoding_tokens
+        reading = Correction(max(0, round(sequences)), max(0.0, foreign_tokens), discount)
+        self.correction = Correction(*map(min, reading, self._last_reading))
+        self._last_reading = reading
+        self.discounted_tokens = self.correction.kv_discount * max(0.0, decoding_tokens)
+
+    def _find_slots(self, before: EngineLoad, load: EngineLoad, now: float) -> None:
+        running = load.running or 0
+        if self.engine_slots and (running > self.engine_slots or now > self._engine_slots_until):
+            self.forget_limits()
+        self._most_running = max(self._most_running, running)
+        stuck = (
+            load.waiting
+            and running == before.running == self._most_running
+            and 0 < running < self._backend.configured_slots
+            and (load.kv_usage or 0) < 0.7
+            and (_change(before.steps_total, load.steps_total) or 0) > 0
+            and self._backend.prefill.owed_tokens < self._backend.budget_tokens
+        )
+        self._plateau = self._plateau + 1 if stuck else 0
+        if self._plateau >= _PLATEAU_SCRAPES:
+            self.engine_slots, self._engine_slots_until = running, now + _PLATEAU_KEPT_S
+
+    def _close_window(self, end: Totals, load: EngineLoad | None) -> None:
+        """Measure the work since the window opened, once there is enough to time."""
+        backend = self._backend
+        if self._window is None or not self.trusted or (self._window[1] is None) != (load is None):
+            self._window = end, load
+            return
+        start, before = self._window
+        quiet_s = end.quiet_s - start.quiet_s
+        took_s = end.at - start.at - quiet_s
+        counted = end.steps - start.steps
+        prompt_tokens = end.prompt_tokens - start.prompt_tokens
+        pairs = end.attention_pairs - start.attention_pairs
+        foreign = self.correction.foreign_sequences > 0
+
+        if before is None or load is None:
+            steps = counted
+            usable, enough = end.modelled_s == start.modelled_s, _UNSCRAPED_WINDOW_STEPS
+        else:
+            steps = self._engine_steps(before, load) or 0.0
+            usable, enough = (
+                not (quiet_s and (foreign or not backend.streams_seen)),
+                _MIN_WINDOW_STEPS,
+            )
+            if foreign:
+                booked = _change(before.prompt_tokens_total, load.prompt_tokens_total) or 0.0
+                hits = _change(before.prefix_hits_total, load.prefix_hits_total) or 0.0
+                prompt_tokens = max(prompt_tokens, booked - hits)
+        if usable and (steps < enough or counted <= 0):
+            return
+        self._window = end, load
+        backend.most_sequences = backend.sequences
+        if usable:
+            scale = steps / counted
+            sequence_steps = scale * (end.sequence_steps - start.sequence_steps)
+            kv_reads = scale * (end.kv_reads - start.kv_reads)
+            # Either end of the window may cut a step, and a prompt whose progress is a guess.
+            cut_s = 0.25 * (start.owed_s + end.owed_s)
+            noise_s = 0.7 * took_s / steps + cut_s + 0.03 * took_s + 0.1 * min(quiet_s, took_s)
+            work = Work(steps, prompt_tokens, sequence_steps, kv_reads, pairs)
+            backend.speed.learn(work, took_s, noise_s, end.at)
+
+
+def _change(before: float | None, after: float | None) -> float | None:
+    return None if before is None or after is None else after - before

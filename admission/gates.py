@@ -1,0 +1,212 @@
+"""The tests that a request must pass to start on a backend.
+
+`closed` holds the tests that are the same for every request, and `refusal` the ones that depend on
+its size. A backend that runs nothing of ours passes them all, so a request too big for a gate runs
+alone and an idle fleet sheds nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from admission.backend import SIZE_MARGIN, Backend
+from admission.claim import Claim
+from admission.pacing import AIM
+from admission.projection import NOTHING, Burden, Outlook, outlook_of
+from admission.request import Bound, Gate
+
+# The projected peak is the expected KV use plus this many standard deviations, and must fit in this
+# part of the cache. The rest covers errors that all estimates share.
+_KV_SIGMAS = 2.5
+_KV_USABLE = 0.96
+# A prompt may be expected to spoil this many running answers for each TPOT target's worth of
+# prefill that it brings, and this many times more when it can wait no longer.
+_SPOILED_PER_TARGET = 0.015
+_LAST_CHANCE = 4.0
+# The learned margin may take no more than this part of a TTFT target.
+_MOST_MARGIN = 0.35
+# A guest leaves this part of the slots, KV and TPOT free for the pool's own traffic.
+_GUEST_ROOM = 0.8
+
+
+class Terms(NamedTuple):
+    """How one request is to be judged."""
+
+    guest: bool = False  # borrowing or in the background
+    host_tpot_s: float | None = None  # which a guest must keep, even with no host running
+    last_chance: bool = False
+
+
+def closed(backend: Backend, now: float) -> Bound | None:
+    """Why this backend takes nobody now, if so. Cheap to ask again."""
+    if now < backend.recheck_at:
+        return backend.closed
+    backend.advance(now)
+    step_s = backend.decode_step_s()
+    backend.closed = bound = _closed(backend, now)
+    wait_s = step_s / 2
+    if bound is not None and bound.gate is Gate.SLOTS:
+        wait_s = 0.25  # a release asks for a new look at once
+    backend.recheck_at = now + max(wait_s, 0.002)
+    return bound
+
+
+def _closed(backend: Backend, now: float) -> Bound | None:
+    slots = backend.slots_limit(now)
+    if not backend.claims:
+        return None if slots else Bound(Gate.SLOTS, 1, 0)
+    fraction = backend.share.fraction if backend.share else 1.0
+    used = backend.sequences + fraction * backend.bypass_sequences
+    if used + 1 > slots:
+        return Bound(Gate.SLOTS, used + 1, slots)
+    # The backlog is judged without the newcomer, so a prompt larger than the budget still runs.
+    backlog_limit = fraction * backend.backlog_limit_tokens
+    if backend.prefill.backlog_tokens >= backlog_limit:
+        return Bound(Gate.TOKEN_BUDGET, backend.prefill.backlog_tokens, backlog_limit)
+    tpot_s = backend.tpot_in_force_s()
+    if tpot_s is not None:
+        credit_s = backend.pacer.credit_s(tpot_s)
+        if backend.prefill.owed_s >= credit_s:
+            return Bound(Gate.PACING, backend.prefill.owed_s, credit_s)
+        if backend.share and backend.pacer.share_credit_s() < 0:
+            return Bound(Gate.PACING, -backend.pacer.share_credit_s(), 0.0)
+    return None
+
+
+def refusal(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound | None:
+    """Why an open backend cannot take this claim, if so."""
+    if not backend.claims:
+        return None
+    tpot_s = backend.tpot_in_force_s(_stricter(claim.tpot_s, terms.host_tpot_s))
+    room = _GUEST_ROOM if terms.guest else 1.0
+    return (
+        _slots(backend, claim, room, now)
+        or _route_share(backend, claim, now)
+        or (_guest_backlog(backend, tpot_s) if terms.guest else None)
+        or _peak(backend, claim, room, tpot_s)
+        or _spoiled(backend, claim, terms, now)
+    )
+
+
+def lateness(backend: Backend, claim: Claim, now: float) -> Bound | None:
+    """By how much its first token would miss the target, if it would."""
+    ticket = claim.job.ticket
+    if ticket.slo.ttft_s is None:
+        return None
+    margin_s = backend.speed.ttft_margin_s + SIZE_MARGIN * (
+        claim.prefill_s + backend.prefill.owed_s
+    )
+    margin_s = min(margin_s, _MOST_MARGIN * ticket.slo.ttft_s)
+    first_token_s = backend.first_token_s(claim.prefill_tokens, claim.prefill_s)
+    ttft_s = now - ticket.arrived_at + first_token_s + margin_s
+    return Bound(Gate.TTFT, ttft_s, ticket.slo.ttft_s) if ttft_s > ticket.slo.ttft_s else None
+
+
+def kv_limit_tokens(backend: Backend) -> float:
+    if backend.kv_capacity is None:
+        return math.inf
+    foreign_sequences, foreign_tokens, _ = backend.evidence.correction
+    if backend.share is None:
+        return _KV_USABLE * backend.kv_capacity - foreign_tokens
+    bypass_tokens = foreign_tokens * backend.bypass_sequences / max(foreign_sequences, 1)
+    return backend.share.fraction * (_KV_USABLE * backend.kv_capacity - bypass_tokens)
+
+
+def kv_peak_tokens(
+    backend: Backend, newcomer: Outlook = NOTHING, newcomer_shared_tokens: float = 0.0
+) -> float:
+    running = backend.outlook()
+    # Memory that is counted twice goes as the answers that share it end.
+    shared_tokens = backend.shared_kv_tokens + backend.evidence.discounted_tokens
+    expected = running.kv_tokens - running.sequences * (shared_tokens / max(backend.sequences, 1))
+    expected += newcomer.kv_tokens
+    if newcomer_shared_tokens:
+        expected -= newcomer.sequences * (newcomer_shared_tokens / newcomer.sequences[0])
+    return float(
+        (expected + _KV_SIGMAS * np.sqrt(running.kv_variance + newcomer.kv_variance)).max()
+    )
+
+
+def _stricter(first_s: float | None, second_s: float | None) -> float | None:
+    return min(first_s, second_s) if first_s and second_s else first_s or second_s
+
+
+def _slots(backend: Backend, claim: Claim, room: float, now: float) -> Bound | None:
+    limit = math.ceil(room * backend.slots_limit(now))
+    needed = backend.sequences + claim.sequences
+    return Bound(Gate.SLOTS, needed, limit) if needed > limit else None
+
+
+def _route_share(backend: Backend, claim: Claim, now: float) -> Bound | None:
+    share = claim.job.route.max_backend_share
+    cohort = backend.cohorts.get(claim.job.lengths)
+    if share >= 1 or cohort is None:
+        return None
+    used = (cohort.sequences + claim.sequences) / max(backend.slots_limit(now), 1)
+    if used <= share and backend.kv_capacity:
+        peak_tokens = cohort.outlook(backend.steps).plus(outlook_of(claim)).kv_tokens.max()
+        fraction = backend.share.fraction if backend.share else 1.0
+        used = float(peak_tokens) / max(fraction * backend.kv_capacity, 1.0)
+    return Bound(Gate.ROUTE_LIMIT, used, share) if used > share else None
+
+
+def _guest_backlog(backend: Backend, tpot_s: float | None) -> Bound | None:
+    """A guest's prompt goes only where the next host would find no line and no debt."""
+    if backend.prefill.backlog_tokens >= backend.budget_tokens:
+        return Bound(Gate.TOKEN_BUDGET, backend.prefill.backlog_tokens, backend.budget_tokens)
+    if tpot_s is not None:
+        spare_s = backend.pacer.credit_s(tpot_s) - 2 * tpot_s
+        if backend.prefill.owed_s >= spare_s:
+            return Bound(Gate.PACING, backend.prefill.owed_s, spare_s)
+    return None
+
+
+def _peak(backend: Backend, claim: Claim, room: float, tpot_s: float | None) -> Bound | None:
+    """KV use and the decode step must both hold at their projected peaks."""
+    speed = backend.speed
+    foreign_sequences, foreign_tokens, _ = backend.evidence.correction
+    kv_limit = room * kv_limit_tokens(backend)
+    step_limit_s = math.inf if tpot_s is None else room * AIM * tpot_s
+
+    # Far from the limits, assuming that every answer is long saves the projection.
+    most_tokens = 1.25 * (max(backend.reserved_tokens, backend.kv_tokens) + claim.reserved_tokens)
+    sequences = backend.sequences + claim.sequences + foreign_sequences
+    longest_step_s = speed.step_s(sequences, most_tokens + foreign_tokens)
+    if most_tokens <= kv_limit and longest_step_s <= step_limit_s:
+        return None
+
+    newcomer = outlook_of(claim)
+    shared_tokens = claim.repeated_tokens
+    if backend.affinity:
+        shared_tokens += backend.cache.held_tokens(claim.job.ticket.request) * backend.cache.trust
+    peak_tokens = kv_peak_tokens(backend, newcomer, shared_tokens)
+    if peak_tokens > kv_limit:
+        return Bound(Gate.KV, peak_tokens, kv_limit)
+    if longest_step_s > step_limit_s:
+        total = backend.outlook().plus(newcomer)
+        steps_s = speed.sequence_s * total.sequences + speed.read_s * total.kv_tokens
+        peak_s = speed.step_s(foreign_sequences, foreign_tokens) + float(steps_s.max())
+        if peak_s > step_limit_s:
+            return Bound(Gate.DECODE_STEP, peak_s, step_limit_s)
+    return None
+
+
+def _spoiled(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound | None:
+    """Pacing keeps the average. This keeps the answers that would end before it averages out."""
+    tpot_s = backend.tpot_in_force_s()
+    if tpot_s is None:
+        return None
+    step_s, chunk, prefill = backend.decode_step_s(), backend.chunk_tokens, backend.prefill
+    owed = Burden(prefill.owed_s, prefill.owed_tokens / chunk)
+    added = Burden(claim.prefill_s, math.ceil(claim.prefill_tokens / chunk))
+    if owed.seconds + added.seconds <= max(owed.steps, added.steps) * (tpot_s - step_s):
+        return None  # even the steps that carry it keep the target
+    spoiled = sum(
+        cohort.spoiled(backend.steps, now, step_s, backend.least_tpot_s, owed, added)
+        for cohort in backend.cohorts.values()
+    )
+    allowed = _SPOILED_PER_TARGET * max(1.0, claim.prefill_s / tpot_s)
+    if terms.last_chance:
+        allowed *= _LAST_CHANCE
+    return Bound(Gate.TPOT, spoiled, allowed) if spoiled > allowed else None

@@ -1,0 +1,104 @@
+"""Learns how long a route's answers are.
+
+Short answers finish first, so the finished ones alone would flatter. This is a life table, as
+actuaries keep: an answer that is still running, was cancelled or reached its `max_tokens` counts as
+having survived that far, and no further claim is made for it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Lengths are counted in these buckets: single tokens at first, then 12% wide, up to a million.
+_EDGES = np.concatenate([np.arange(8.0), 8 * 1.12 ** np.arange(105)])
+_EDGE_LIST: list[float] = _EDGES.tolist()
+# Projections look this many tokens ahead. Each stretch runs from one horizon to the next.
+_HORIZONS = np.concatenate([np.arange(0.0, 96, 16), 96 * 1.15 ** np.arange(54)])
+STRETCH_STARTS, STRETCH_ENDS = _HORIZONS[:-1], _HORIZONS[1:]
+
+# Until this many lengths are known, imagined answers stand in. They run to 2,048 tokens, and then
+# three in ten end in each bucket. One always stays, for lengths that nobody has reached.
+_ENOUGH = 20
+_PRIOR_HAZARD = np.where(_EDGES[:-1] >= 2048, 0.3, 0.0)
+# About this many answers are remembered, so that a change in traffic is followed.
+_MEMORY = 1000
+
+
+class OutputLengths:
+    def __init__(self) -> None:
+        self.known = 0
+        self._ended = np.zeros(len(_EDGES) - 1)
+        self._cut_short = np.zeros(len(_EDGES) - 1)
+        self._known_at_fit = 0
+        self.fit(())
+
+    @property
+    def settled(self) -> bool:
+        return self._known_at_fit >= _ENOUGH
+
+    @property
+    def stale(self) -> bool:
+        """Whether enough has been seen since the last fit to change it much."""
+        return self.known - self._known_at_fit > self._known_at_fit // 4
+
+    def record(self, tokens: float, *, ended: bool, telling: bool) -> None:
+        """`ended` is for an answer that the model ended; `telling`, for any that ran its course."""
+        bucket = min(max(bisect_left(_EDGE_LIST, tokens) - 1, 0), len(self._ended) - 1)
+        (self._ended if ended else self._cut_short)[bucket] += 1
+        self.known += telling
+
+    def fit(self, running: Iterable[Floats]) -> None:
+        """Rebuild the table, given the tokens so far of every answer still running."""
+        self._known_at_fit = self.known
+        remembered = float(self._ended.sum() + self._cut_short.sum())
+        if remembered > _MEMORY:
+            self._ended *= _MEMORY / remembered
+            self._cut_short *= _MEMORY / remembered
+        survived = self._cut_short.copy()
+        for tokens in running:
+            survived += np.bincount(self._buckets(tokens), minlength=len(survived))
+
+        imagined = max(1.0, _ENOUGH - self.known)
+        at_risk = np.cumsum((self._ended + survived)[::-1])[::-1] - survived / 2
+        hazard = (self._ended + imagined * _PRIOR_HAZARD) / (at_risk + imagined)
+        self._log_survival = np.concatenate([[0.0], np.cumsum(np.log1p(-hazard))])
+
+        ahead = np.interp(_EDGES[:-1, None] + STRETCH_STARTS, _EDGES, self._log_survival)
+        self._outlook: Floats = np.exp(ahead - self._log_survival[:-1, None])
+        survival = np.exp(self._log_survival)
+        areas = np.diff(_EDGES) * (survival[:-1] + survival[1:]) / 2
+        self._means: list[float] = [0.0, *np.cumsum(areas).tolist()]
+        self.long_tokens = _EDGE_LIST[int(np.argmax(survival < 0.02))]
+
+    @staticmethod
+    def _buckets(tokens: Floats) -> NDArray[np.intp]:
+        return _EDGES[1:-1].searchsorted(tokens, side="right")
+
+    def mean(self, max_tokens: float) -> float:
+        return min(max_tokens, self._means[bisect_left(_EDGE_LIST, min(max_tokens, 1e6))])
+
+    def outlook(self, tokens: Floats) -> Floats:
+        """For answers this far along, the chance of still running as each stretch begins."""
+        return self._outlook.take(self._buckets(tokens), axis=0)
+
+    @property
+    def first_outlook(self) -> Floats:
+        outlook: Floats = self._outlook[0]
+        return outlook
+
+    def log_survival(self, tokens: Floats) -> Floats:
+        return np.interp(tokens, _EDGES, self._log_survival)
+
+    def export(self) -> list[float]:
+        return [*self._ended.tolist(), *self._cut_short.tolist()]
+
+    def adopt(self, counts: Sequence[float]) -> None:
+        """Start from what was learned elsewhere. Ignores nonsense."""
+        if len(counts) == 2 * len(self._ended) and all(0 <= c <= 1e6 for c in counts):
+            self._ended, self._cut_short = np.array(counts, dtype=float).reshape(2, -1)
+            self.known = round(sum(counts))
+            self.fit(())

@@ -1,0 +1,48 @@
+"""Paces prefill on one backend so that running answers keep their TPOT.
+
+Each step earns one TPOT target and the time it took is spent. Prompts may be sent while what is
+left covers the prefill still owed. The steps are counted, not predicted, so errors in prompt sizes
+and in the learned speed cancel out, and so does traffic that bypasses the gateway.
+"""
+
+# The part of a TPOT target to aim for. The TPOT gate looks after answers too short to average out.
+AIM = 0.97
+# Credit saved up for bursts, and unexplained debt that is remembered, in TPOT targets.
+_MOST_CREDIT = 3.0
+_MOST_DEBT = 7.0
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._balance_s = 0.0
+        self._last_prefill_s = 0.0
+        self._share_s = 0.0
+        self._resting = True
+
+    def credit_s(self, tpot_s: float) -> float:
+        return _MOST_CREDIT * tpot_s if self._resting else self._balance_s
+
+    def share_credit_s(self) -> float:
+        """A second account, for this gateway's share of a backend that several use."""
+        return self._share_s
+
+    def rest(self) -> None:
+        """Nothing with a target is decoding, so nobody is owed anything."""
+        self._resting = True
+        self._share_s = max(self._share_s, 0.0)
+
+    def run(self, steps: float, took_s: float, tpot_s: float) -> None:
+        balance_s = self.credit_s(tpot_s) + steps * AIM * tpot_s - took_s
+        # Debt that we ran up is repaid in full. A stall of the engine is not: it is too late for
+        # the answers that it hit, and shutting the backend would only add to the loss.
+        floor_s = -_MOST_DEBT * tpot_s - 1.5 * self._last_prefill_s
+        self._balance_s = min(max(balance_s, floor_s), _MOST_CREDIT * tpot_s)
+        self._resting = False
+
+    def earn_share(self, seconds: float, tpot_s: float) -> None:
+        self._share_s = min(self._share_s + seconds, _MOST_CREDIT * tpot_s)
+
+    def charge(self, prefill_s: float, *, shared: bool) -> None:
+        self._last_prefill_s = prefill_s
+        if shared:
+            self._share_s -= prefill_s

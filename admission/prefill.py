@@ -1,0 +1,93 @@
+"""The prompts sent to one backend and not yet prefilled.
+
+An engine works through prompts in order and says nothing until each one's first token. In between,
+and for requests that do not stream, progress is modelled.
+"""
+
+from collections import deque
+
+from admission.claim import Claim
+
+
+class PrefillBacklog:
+    def __init__(self) -> None:
+        self.owed_s = 0.0
+        self.owed_tokens = 0.0
+        self.done_tokens = 0.0  # these two count from the start
+        self.done_pairs = 0.0
+        self._queue: deque[Claim] = deque()
+        # A stream counts for up to a step's tokens until its first token proves the model right,
+        # so a silent engine is not sent more and more.
+        self._unproven: dict[Claim, float] = {}
+        self._unproven_tokens = 0.0
+        self._modelled_unproven_tokens = 0.0
+
+    @property
+    def backlog_tokens(self) -> float:
+        return self.owed_tokens + self._unproven_tokens - self._modelled_unproven_tokens
+
+    def add(self, claim: Claim, budget_tokens: int) -> None:
+        self._queue.append(claim)
+        self.owed_s += claim.prefill_s
+        self.owed_tokens += claim.prefill_tokens
+        if claim.job.ticket.request.streaming:
+            tokens = self._unproven[claim] = min(claim.prefill_tokens, budget_tokens)
+            self._unproven_tokens += tokens
+            self._modelled_unproven_tokens += tokens
+
+    def remove(self, claim: Claim, *, prefilled: bool) -> None:
+        self._work_off(claim, claim.unprefilled, counts=prefilled)
+        self._unproven_tokens -= self._unproven.pop(claim, 0.0)
+        while self._queue and not self._queue[0].unprefilled:
+            self._queue.popleft()
+        self._settle()
+
+    def advance(self, since: float, now: float) -> tuple[float, list[tuple[Claim, float]]]:
+        """Return the GPU time that went to prompts, and the claims done, each with its moment."""
+        owed_s = self.owed_s
+        done = []
+        at = since
+        while self._queue:
+            claim = self._queue[0]
+            if claim.unprefilled:
+                at = max(at, claim.prefill_from)
+                if at >= now:
+                    break
+                part = min(claim.unprefilled, (now - at) / claim.prefill_takes_s)
+                at += part * claim.prefill_takes_s
+                self._work_off(claim, part, counts=True)
+                if claim.unprefilled:
+                    break
+                done.append((claim, at))
+            self._queue.popleft()
+        self._settle()
+        return owed_s - self.owed_s, done
+
+    def sent_behind_s(self, claim: Claim, before: float) -> float:
+        """The prefill of streams sent after this one and by that time, which may share its step."""
+        total_s = 0.0
+        for other in reversed(self._unproven):
+            if other is claim:
+                break
+            if other.granted_at <= before:
+                total_s += other.prefill_s
+        return total_s
+
+    def _work_off(self, claim: Claim, part: float, *, counts: bool) -> None:
+        floor = self._unproven.get(claim, 0.0)
+        left_before = claim.unprefilled * claim.prefill_tokens
+        claim.unprefilled -= part
+        left = claim.unprefilled * claim.prefill_tokens
+        self._modelled_unproven_tokens -= min(left_before, floor) - min(left, floor)
+        self.owed_s -= part * claim.prefill_s
+        self.owed_tokens -= left_before - left
+        if counts:
+            self.done_tokens += left_before - left
+            self.done_pairs += part * claim.attention_pairs
+
+    def _settle(self) -> None:
+        """Rounding must not leave a remainder in an empty backlog."""
+        if not self._queue:
+            self.owed_s = self.owed_tokens = self._modelled_unproven_tokens = 0.0
+        if not self._unproven:
+            self._unproven_tokens = 0.0

@@ -1,0 +1,135 @@
+"""Looks ahead from the answers running on one backend.
+
+Every sequence gains one token a step, so time is counted in steps. An answer is still running
+`h` steps from now with the chance that its route's life table gives. Adding up over answers gives
+the batch and the KV use to expect at each horizon, and how far chance could push them.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from admission.claim import Claim
+from admission.lengths import STRETCH_ENDS, STRETCH_STARTS, Floats, OutputLengths
+
+# The standard deviation of one prompt's size estimate, as a part of it.
+_SIZE_ERROR = 0.06
+
+
+class Outlook(NamedTuple):
+    """Arrays over the stretches ahead."""
+
+    sequences: Floats
+    kv_tokens: Floats
+    kv_variance: Floats
+
+    def plus(self, other: "Outlook") -> "Outlook":
+        return Outlook(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+
+NOTHING = Outlook(*np.zeros((3, len(STRETCH_STARTS))))
+
+
+def outlook_of(claim: Claim) -> Outlook:
+    alive = claim.job.lengths.first_outlook * (max(claim.max_tokens, 1) > STRETCH_STARTS)
+    size = claim.context_tokens + np.minimum(STRETCH_ENDS, claim.max_tokens)
+    kv_tokens = claim.sequences * alive * size
+    variance = kv_tokens * (1 - alive) * size + alive * (_SIZE_ERROR * claim.context_tokens) ** 2
+    return Outlook(claim.sequences * alive, kv_tokens, variance)
+
+
+class Burden(NamedTuple):
+    """Prompt work that running answers will have to sit through."""
+
+    seconds: float
+    steps: float
+
+
+class Cohort:
+    """One route's claims on one backend, as a table that numpy can work on."""
+
+    _FIRST_STEP, _CLOCK_START = 3, 4
+
+    def __init__(self, lengths: OutputLengths) -> None:
+        self.lengths = lengths
+        self.claims: list[Claim] = []
+        self.sequences = 0
+        self._table = np.empty((8, 6))
+
+    def add(self, claim: Claim) -> None:
+        claim.row = len(self.claims)
+        if claim.row == len(self._table):
+            self._table = np.concatenate([self._table, self._table])
+        self.claims.append(claim)
+        self.sequences += claim.sequences
+        self._table[claim.row] = (
+            claim.sequences,
+            claim.context_tokens,
+            claim.max_tokens,
+            math.inf,
+            math.inf,
+            claim.job.ticket.slo.tpot_s or 0.0,
+        )
+
+    def start_decoding(self, claim: Claim, step: float, clock_start: float) -> None:
+        """From `clock_start`, the answer is allowed one TPOT target for each token."""
+        self._table[claim.row, self._FIRST_STEP] = step
+        self._table[claim.row, self._CLOCK_START] = clock_start
+
+    def remove(self, claim: Claim) -> None:
+        last = self.claims.pop()
+        self.sequences -= claim.sequences
+        if last is not claim:
+            self._table[claim.row] = self._table[last.row]
+            self.claims[claim.row] = last
+            last.row = claim.row
+
+    def tokens_so_far(self, step: float) -> Floats:
+        return np.maximum(step - self._table[: len(self.claims), self._FIRST_STEP], 0.0)
+
+    def outlook(self, step: float) -> Outlook:
+        sequences, context, max_tokens = self._table[: len(self.claims), :3].T
+        tokens = np.minimum(self.tokens_so_far(step), max_tokens)
+        left = (max_tokens - tokens)[:, None]
+        alive = self.lengths.outlook(tokens) * (np.maximum(left, 1) > STRETCH_STARTS)
+        size = np.minimum(STRETCH_ENDS, left) + (context + tokens)[:, None]
+        held = alive * size
+        variance = sequences @ (held * (size - held)) + (_SIZE_ERROR * context) ** 2 @ alive
+        return Outlook(sequences @ alive, sequences @ held, variance)
+
+    def spoiled(
+        self,
+        step: float,
+        now: float,
+        step_s: float,
+        least_tpot_s: float,
+        owed: Burden,
+        added: Burden,
+    ) -> float:
+        """How many more answers will end behind their TPOT target if `added` follows `owed`.
+
+        An answer's slack is what its tokens have earned less the time they took. Steps that carry
+        prompts spend it and plain steps win it back. The answer is spoiled if it ends in between.
+        """
+        _, _, max_tokens, first_step, clock_start, tpot_s = self._table[: len(self.claims)].T
+        judged = tpot_s > 0
+        tpot_s = np.maximum(tpot_s, least_tpot_s)
+        decoding = first_step < math.inf
+        tokens = np.maximum(step - first_step, 0.0)
+        slack_s = np.where(decoding, tokens * tpot_s + (clock_start - now), 0.0)
+        gain_s = np.maximum(tpot_s - step_s, tpot_s / 50)
+
+        # One row without the newcomer and one with it. A prompt in the backlog waits for what is
+        # owed before its first token, which costs it no TPOT.
+        burden_s = owed.seconds * decoding + np.array([[0.0], [added.seconds]])
+        steps = owed.steps * decoding + np.array([[1e-9], [added.steps]])
+        loss_s = np.maximum(burden_s / steps - gain_s, 1e-9)
+        behind_from = np.maximum(slack_s, 0.0) / loss_s
+        behind_until = np.maximum((burden_s - slack_s) / gain_s, behind_from)
+
+        ends = np.concatenate([behind_from, behind_until]) + (tokens + 1)
+        alive = np.exp(self.lengths.log_survival(ends) - self.lengths.log_survival(tokens + 1))
+        alive *= ends < max_tokens
+        without, with_added = (alive[:2] - alive[2:]) @ judged
+        return float(with_added - without)

@@ -1,0 +1,185 @@
+"""Reads a controller's state into the values of `status`."""
+
+from collections.abc import Iterator
+
+from admission import gates
+from admission.backend import Backend
+from admission.controller import Controller
+from admission.lag import LAG_LIMIT_S
+from admission.policy import Route
+from admission.pool import PoolState
+from admission.request import Gate
+from admission.status import (
+    BackendStatus,
+    Notice,
+    NoticeKind,
+    PoolStatus,
+    RouteStatus,
+    TenantStatus,
+)
+
+# Fewer requests held back than this in a second is not worth naming a gate for.
+_NOTABLE_PER_S = 0.05
+
+
+def backend_statuses(controller: Controller, now: float) -> list[BackendStatus]:
+    return [_backend_status(backend, now) for backend in controller.backends.values()]
+
+
+def _backend_status(backend: Backend, now: float) -> BackendStatus:
+    # Reading must not advance the ledger: that would make decisions depend on who is watching.
+    load, believed_at = backend.engine, backend.evidence.believed_at
+    shared_tokens = backend.shared_kv_tokens + backend.evidence.discounted_tokens
+    kv_tokens = max(0, round(backend.kv_tokens - shared_tokens))
+    return BackendStatus(
+        name=backend.name,
+        pool=backend.pool,
+        available=backend.available and backend.info is not None,
+        draining=backend.draining or backend.leaving,
+        requests=backend.requests,
+        slots_used=backend.sequences,
+        slots_limit=backend.slots_limit(now),
+        backlog_tokens=max(0, round(backend.prefill.backlog_tokens)),
+        backlog_limit_tokens=backend.backlog_limit_tokens,
+        kv_tokens=kv_tokens,
+        kv_peak_tokens=max(kv_tokens, round(gates.kv_peak_tokens(backend)))
+        if backend.claims
+        else 0,
+        kv_limit_tokens=backend.kv_capacity,
+        decode_step_s=backend.decode_step_s(),
+        prefill_tokens_per_s=1 / backend.speed.token_s,
+        ttft_margin_s=backend.speed.ttft_margin_s,
+        tpot_in_force_s=backend.tpot_in_force_s(),
+        load_age_s=None if believed_at is None else now - believed_at,
+        engine_running=load.running if load else None,
+        engine_waiting=load.waiting if load else None,
+        engine_kv_usage=load.kv_usage if load else None,
+        preemptions_total=load.preemptions_total if load else None,
+        cache_hit_rate=backend.cache.hit_rate,
+    )
+
+
+def route_statuses(controller: Controller, now: float) -> list[RouteStatus]:
+    statuses = []
+    for route in controller.policy.routes:
+        state = controller.routes[route.name]
+        pools = [p for p in controller.pools.values() if route.name in p.queue.routes]
+        queues = [pool.queue.routes[route.name] for pool in pools]
+        oldest = [next(iter(queue.jobs)).ticket.arrived_at for queue in queues if queue.jobs]
+        bound = state.bound or next((pool.bound for pool in pools if pool.bound), None)
+        statuses.append(
+            RouteStatus(
+                name=route.name,
+                mode=controller.mode(route),
+                waiting=state.waiting,
+                waiting_bytes=sum(queue.waiting_bytes for queue in queues),
+                late=sum(queue.late for queue in queues),
+                running=state.running,
+                oldest_wait_s=now - min(oldest, default=now),
+                gate=bound.gate if bound and state.waiting else None,
+            )
+        )
+    return statuses
+
+
+def pool_statuses(controller: Controller, now: float) -> list[PoolStatus]:
+    return [
+        PoolStatus(
+            name,
+            len(pool.backends),
+            len(pool.usable),
+            pool.demand_replicas(now),
+            _binding(pool, now),
+        )
+        for name, pool in controller.pools.items()
+    ]
+
+
+def _binding(pool: PoolState, now: float) -> Gate | None:
+    rates = {gate: rate.per_second(now) for gate, rate in pool.held_back.items()}
+    if rates and max(rates.values()) >= _NOTABLE_PER_S:
+        return max(rates, key=lambda gate: rates[gate])
+    return pool.bound.gate if pool.bound and pool.queue.waiting else None
+
+
+def tenant_statuses(controller: Controller) -> list[TenantStatus]:
+    return [
+        TenantStatus(
+            name, q.tenant.weight, q.waiting, q.running, q.gpu_seconds_total, q.tokens_total
+        )
+        for name, q in controller.tenants.items()
+    ]
+
+
+def notices(controller: Controller, now: float) -> list[Notice]:
+    found = [n for route in controller.policy.routes for n in _route_notices(controller, route)]
+    found += [n for pool in controller.pools.values() for n in _pool_notices(pool, now)]
+    if controller.lag.lag_s > LAG_LIMIT_S:
+        message = (
+            f"The gateway's event loop lags by {_ms(controller.lag.lag_s)}, so it admits less than "
+            "the fleet could take. Give it a core of its own, or add gateways."
+        )
+        found.append(Notice(NoticeKind.GATEWAY_LAG, "gateway", message))
+    return found
+
+
+def _route_notices(controller: Controller, route: Route) -> Iterator[Notice]:
+    slo = route.slo
+    backends = [b for name in route.pools for b in controller.pools[name].usable if b.speed.settled]
+    if not backends:
+        return
+    slowest = max(backends, key=lambda backend: backend.least_tpot_s)
+    if slo.tpot_s is not None and slowest.least_tpot_s > slo.tpot_s:
+        message = (
+            f"Route {route.name} asks for a TPOT of {_ms(slo.tpot_s)}, but {slowest.name} takes "
+            f"{_ms(slowest.speed.step_s(1, 1000))} a token for a single request. Weir keeps "
+            f"{_ms(slowest.least_tpot_s)} there instead, so that it can still batch."
+        )
+        yield Notice(NoticeKind.TPOT_UNREACHABLE, route.name, message)
+    born_late = controller.routes[route.name].born_late.value
+    if slo.ttft_s is not None and born_late > 0.2:
+        message = (
+            f"About {born_late:.0%} of route {route.name}'s requests cannot get a first token in "
+            f"{_ms(slo.ttft_s)} even on an idle replica. They are served as late. Loosen the "
+            "target, or give long prompts a route of their own."
+        )
+        yield Notice(NoticeKind.TTFT_UNREACHABLE, route.name, message)
+    full_step_s = slowest.speed.base_s + slowest.speed.token_s * slowest.budget_tokens
+    if slo.itl_s is not None and full_step_s > slo.itl_s:
+        message = (
+            f"Route {route.name} asks for token gaps under {_ms(slo.itl_s)}, but a full step on "
+            f"{slowest.name} takes {_ms(full_step_s)}. Lower vLLM's --max-num-batched-tokens."
+        )
+        yield Notice(NoticeKind.ITL_UNREACHABLE, route.name, message)
+
+
+def _pool_notices(pool: PoolState, now: float) -> Iterator[Notice]:
+    name = pool.pool.name
+    for backend in pool.backends:
+        if (slots := backend.evidence.engine_slots) is not None:
+            message = (
+                f"{backend.name} queues requests behind {slots} sequences, though pool {name} "
+                f"allows {backend.configured_slots}. Weir keeps to {slots} there. Set max_num_seqs "
+                "to what vLLM was given."
+            )
+            yield Notice(NoticeKind.FEWER_SLOTS, backend.name, message)
+
+    gate = _binding(pool, now)
+    assumed = {
+        Gate.SLOTS: "max_num_seqs" if pool.pool.max_num_seqs is None else None,
+        Gate.TOKEN_BUDGET: "max_num_batched_tokens"
+        if pool.pool.max_num_batched_tokens is None and pool.pool.max_prefill_backlog_tokens is None
+        else None,
+    }
+    setting = assumed.get(gate) if gate else None
+    loads = [b.engine for b in pool.usable if b.engine and not b.evidence.engine_slots]
+    if setting and any(not load.waiting and (load.kv_usage or 0) < 0.7 for load in loads):
+        message = (
+            f"Requests wait on pool {name}'s assumed {setting} while its engines have room. "
+            f"Set {setting} to what vLLM runs with."
+        )
+        yield Notice(NoticeKind.ASSUMED_LIMIT_BINDS, name, message)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms"

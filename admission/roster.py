@@ -1,0 +1,103 @@
+"""Which backends there are, in which pools, and whether they can be used."""
+
+from collections.abc import Iterable, Mapping
+
+from admission.affinity import FLEET_BLOCKS
+from admission.backend import Backend
+from admission.policy import Policy, Pool
+from admission.pool import PoolState
+from admission.request import Request
+from admission.signals import BackendInfo
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.pools: dict[str, PoolState] = {}
+        self.backends: dict[str, Backend] = {}
+
+    def configure(self, policy: Policy, now: float) -> None:
+        for name in self.pools.keys() - policy.pools.keys():
+            for backend in list(self.pools[name].backends):
+                self.remove(backend)
+            del self.pools[name]
+        for name, pool in policy.pools.items():
+            state = self.pools.setdefault(name, PoolState(pool, now))
+            if state.pool.max_num_seqs != pool.max_num_seqs:
+                for backend in state.backends:
+                    backend.evidence.forget_limits()
+            state.pool = pool
+            state.hosts = [r for r in policy.routes if name in r.pools and not r.background]
+            state.keep_routes({route.name for route in policy.routes})
+            for backend in state.backends:
+                backend.configure(pool)
+            state.refresh()
+
+    def add(self, name: str, pool_name: str, now: float) -> Backend:
+        """A backend that comes back while its old requests still run keeps its ledger."""
+        pool = self.pools[pool_name]
+        backend = self.backends.get(name)
+        if backend is None:
+            backend = self.backends[name] = Backend(name, pool.pool, now)
+            if peer := next((b for b in pool.backends if b.speed.settled), None):
+                backend.speed.adopt(peer.speed.export())
+            self._share_out_index()
+        if backend.leaving or backend not in pool.backends:
+            self._leave_pool(backend)
+            backend.leaving = False
+            backend.configure(pool.pool)
+            pool.backends.append(backend)
+            pool.refresh()
+        return backend
+
+    def remove(self, backend: Backend) -> None:
+        backend.leaving = True
+        self._leave_pool(backend)
+        self.drop_if_gone(backend)
+
+    def drop_if_gone(self, backend: Backend) -> None:
+        if backend.leaving and not backend.claims and self.backends.get(backend.name) is backend:
+            del self.backends[backend.name]
+            self._share_out_index()
+
+    def describe(self, backend: Backend, info: BackendInfo) -> None:
+        if info == backend.info:
+            return
+        if backend.info is not None and info.kv_cache_tokens != backend.info.kv_cache_tokens:
+            backend.evidence.forget_limits()
+        backend.info = info
+        pool = self.pools.get(backend.pool)
+        backend.configure(pool.pool if pool else Pool(backend.pool, ()))
+        self.changed(backend)
+
+    def changed(self, backend: Backend) -> None:
+        backend.recheck()
+        if pool := self.pools.get(backend.pool):
+            pool.refresh()
+
+    def serves(self, pool_name: str, model: str | None) -> bool:
+        return self.pools[pool_name].serves(model)
+
+    def cached_tokens(self, request: Request, pool_names: Iterable[str]) -> int:
+        backends = (b for name in pool_names for b in self.pools[name].usable if b.affinity)
+        return max((backend.cache.cached_tokens(request) for backend in backends), default=0)
+
+    def with_model(
+        self, pool_names: Iterable[str], model: str | None
+    ) -> Mapping[str, list[Backend]]:
+        """The usable backends that have the model, by pool. Pools with none are left out."""
+        found = {}
+        for name in pool_names:
+            if backends := [b for b in self.pools[name].usable if b.serves(model)]:
+                found[name] = backends
+        return found
+
+    def _leave_pool(self, backend: Backend) -> None:
+        pool = self.pools.get(backend.pool)
+        if pool is not None and backend in pool.backends:
+            pool.backends.remove(backend)
+            pool.refresh()
+
+    def _share_out_index(self) -> None:
+        blocks = FLEET_BLOCKS // max(len(self.backends), 1)
+        for backend in self.backends.values():
+            backend.cache.capacity_blocks = blocks

@@ -1,0 +1,108 @@
+"""All waiting requests together: their timers, and the bounds on how many there may be."""
+
+from collections.abc import Iterator
+
+from admission.claim import Job
+from admission.heap import Heap
+from admission.policy import Policy
+from admission.pool import PoolState
+from admission.queue import Account
+from admission.request import Bound, Gate
+
+# The search for who fills the queue is repeated after this many sheds.
+_HOG_REUSED = 32
+
+
+class WaitingRoom:
+    def __init__(self, pools: dict[str, PoolState]) -> None:
+        self.jobs: dict[Job, None] = {}
+        self.body_bytes = 0
+        self._pools = pools
+        self._timers: Heap[Job] = Heap()
+        self._hog: Account | None = None
+        self._hog_uses = 0
+
+    def enter(self, job: Job, weight: float, now: float) -> None:
+        pool = self._pools[job.pool]
+        if not pool.queue.waiting:
+            pool.note_backlog_start(now)
+        pool.queue.add(job, weight)
+        self.jobs[job] = None
+        self.body_bytes += job.ticket.request.body_bytes
+        self._set_timer(job)
+
+    def leave(self, job: Job, now: float) -> None:
+        if job in self.jobs:
+            del self.jobs[job]
+            self.body_bytes -= job.ticket.request.body_bytes
+            self._pools[job.pool].queue.remove(job, now)
+            self._clear_timer(job)
+
+    def refile(self, job: Job) -> None:
+        self._pools[job.pool].queue.refile(job)
+        self._set_timer(job)
+
+    @property
+    def next_timer_at(self) -> float | None:
+        top = self._timers.top()
+        return None if top is None else float(top[0])
+
+    def due(self, now: float, *, inclusive: bool) -> Iterator[Job]:
+        """The caller must refile each one or take it out."""
+        while (top := self._timers.top()) and (top[0] < now or (inclusive and top[0] == now)):
+            yield top[-1]
+
+    def fullness(self, policy: Policy, more_jobs: int = 0, more_bytes: int = 0) -> Bound | None:
+        jobs, body_bytes = len(self.jobs) + more_jobs, self.body_bytes + more_bytes
+        if jobs > policy.max_queued:
+            return Bound(Gate.QUEUE, jobs / max(policy.max_queued, 1), 1.0)
+        if body_bytes > policy.max_queued_bytes:
+            return Bound(Gate.QUEUE, body_bytes / max(policy.max_queued_bytes, 1), 1.0)
+        return None
+
+    def least_deserving(self, newcomer: Job, policy: Policy) -> Job:
+        """Whom a full queue sheds: one tenant or one batch job must not lock the others out."""
+        by_bytes = len(self.jobs) <= policy.max_queued
+
+        def size(account: Account) -> int:
+            return account.waiting_bytes if by_bytes else len(account.jobs)
+
+        self._hog_uses += 1
+        if self._hog is None or not self._hog.jobs or self._hog_uses > _HOG_REUSED:
+            accounts = (a for pool in self._pools.values() for a in pool.queue.accounts.values())
+            self._hog, self._hog_uses = max(accounts, key=size), 0
+        suspects = [newcomer]
+        for pool in self._pools.values():
+            for queue in pool.queue.routes.values():
+                if queue.jobs:
+                    suspects += next(iter(queue.jobs)), next(reversed(queue.jobs))
+        if self._hog.jobs:
+            suspects.append(next(reversed(self._hog.jobs)))
+
+        def claim_to_stay(job: Job) -> tuple[bool, int, int, bool, float]:
+            ticket = job.ticket
+            account = self._pools[job.pool].queue.accounts[job.payer]
+            route = job.route
+            return (
+                not route.background,
+                route.priority,
+                -size(account),
+                not ticket.late,
+                -ticket.arrived_at,
+            )
+
+        return min(suspects, key=claim_to_stay)
+
+    def _set_timer(self, job: Job) -> None:
+        self._clear_timer(job)
+        at = job.ticket.deadline
+        if not job.ticket.late:
+            at = min(at, job.late_at)
+        if not job.spilled:
+            at = min(at, job.spill_at)
+        job.timer = self._timers.push(at, job)
+
+    def _clear_timer(self, job: Job) -> None:
+        if job.timer is not None:
+            self._timers.withdraw(job.timer)
+            job.timer = None
