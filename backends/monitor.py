@@ -113,10 +113,12 @@ class Monitor:
         backend = self.backend
         if not backend.requests:
             return _NO_WORK
+        claims = backend.claims.items()
+        streams = (ticket.request.streaming and not claim.paused for ticket, claim in claims)
         return Work(
-            owed=backend.sequences > backend.paused_sequences,
-            visible=backend.streams > 0 or now - self._load_at < METRICS_BELIEVED_S,
-            full=backend.sequences >= backend.slots_limit,
+            owed=not all(claim.paused for claim in backend.claims.values()),
+            visible=now - self._load_at < METRICS_BELIEVED_S or any(streams),
+            full=backend.sequences >= backend.slots_limit(now),
             prefill_s=backend.prefill_owed_s(now),
         )
 

@@ -1,0 +1,186 @@
+"""Health and signals, as clients of a real gateway meet them."""
+
+import asyncio
+import socket
+
+import pytest
+
+from backends.health import HealthState
+from tests.harness import chat, wait_until
+
+CHAT = "/v1/chat/completions"
+PROBE = "/v1/completions"
+
+
+@pytest.fixture(autouse=True)
+def quick_checks(monkeypatch):
+    monkeypatch.setattr("backends.fleet.TICK_S", 0.02)
+    monkeypatch.setattr("backends.health.PROBE_GAP_S", 0.05)
+    for name in ("LIVENESS_INTERVAL_S", "EJECTED_LIVENESS_INTERVAL_S", "MODELS_INTERVAL_S"):
+        monkeypatch.setattr(f"backends.monitor.{name}", 0.1)
+
+
+def config(*replicas, stall_timeout="12s", max_num_seqs=16, pool=""):
+    urls = ", ".join(getattr(replica, "url", replica) for replica in replicas)
+    return f"""
+        pools:
+          main: {{backends: [{urls}], max_num_seqs: {max_num_seqs}, {pool}}}
+        health: {{stall_timeout: {stall_timeout}}}
+    """
+
+
+def health(gateway, replica):
+    return gateway.fleet.health(gateway.controller.backends[replica.url])
+
+
+async def until(gateway, replica, state):
+    await wait_until(lambda: health(gateway, replica).state is state)
+
+
+async def statuses(http, gateway, count, path=CHAT, body=None, headers=None):
+    posts = (
+        http.post(gateway.url + path, json=body or chat(), headers=headers) for _ in range(count)
+    )
+    return {reply.status_code for reply in await asyncio.gather(*posts)}
+
+
+async def test_a_dead_replica_is_out_and_returns_by_a_probe_with_its_new_capacity(
+    start_replica, start_gateway, http
+):
+    dying, steady = await start_replica(kv_cache_tokens=64_000), await start_replica()
+    gateway = await start_gateway(config(dying, steady))
+    backend = gateway.controller.backends[dying.url]
+    assert backend.info.kv_cache_tokens == 64_000
+
+    await dying.kill()
+    assert await statuses(http, gateway, 8) == {200}
+    await until(gateway, dying, HealthState.EJECTED)
+
+    await dying.restart(kv_cache_tokens=32_000, model="other")
+    await until(gateway, dying, HealthState.HEALTHY)
+    assert (backend.info.kv_cache_tokens, backend.info.models) == (32_000, {"other"})
+    assert dying.count(PROBE) >= 1
+    assert steady.count(PROBE) == 0
+    assert await statuses(http, gateway, 1, body=chat(model="other")) == {200}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_frozen_engine_is_out_although_health_passes_and_its_requests_move(
+    start_replica, start_gateway, http, stream
+):
+    frozen, spare = await start_replica(), await start_replica()
+    gateway = await start_gateway(config(frozen, spare, stall_timeout="1s"))
+    gateway.fleet.drain(spare.url, True)
+    frozen.freeze()
+    replies = asyncio.ensure_future(statuses(http, gateway, 3, body=chat(stream=stream)))
+    await wait_until(lambda: frozen.count(CHAT) == 3)
+    gateway.fleet.drain(spare.url, False)
+
+    assert await replies == {200}
+    assert spare.count(CHAT) >= 3
+    assert health(gateway, frozen).state is HealthState.EJECTED
+    frozen.thaw()
+    await until(gateway, frozen, HealthState.HEALTHY)
+
+
+async def test_a_hanging_health_route_does_not_eject_a_backend_that_serves(
+    start_replica, start_gateway, http, monkeypatch
+):
+    replica = await start_replica()
+    gateway = await start_gateway(config(replica, stall_timeout="1.5s"))
+    monkeypatch.setattr("backends.monitor.FETCH_TIMEOUT_S", 0.5)
+    replica.hang("/health")
+    asked = replica.count("/health")
+    while replica.count("/health") < asked + 5:
+        assert await statuses(http, gateway, 1, body=chat(stream=True, max_tokens=50)) == {200}
+    assert health(gateway, replica).ejections_total == 0
+
+
+@pytest.mark.parametrize("status", [400, 500, 503])
+async def test_errors_that_requests_cause_or_a_busy_engine_gives_eject_nothing(
+    start_replica, start_gateway, http, status
+):
+    replica = await start_replica()
+    gateway = await start_gateway(config(replica))
+    replica.override(CHAT, status, b'{"error": {"message": "no"}}')
+    if status == 503:
+        replica.override(PROBE, status)
+    assert 200 not in await statuses(http, gateway, 100)
+    await until(gateway, replica, HealthState.HEALTHY)
+    assert health(gateway, replica).ejections_total == 0
+    assert (replica.count(PROBE) > 0) == (status == 500)
+
+
+async def test_a_backend_that_accepts_and_never_replies_delays_nobody(
+    start_replica, start_gateway, http, monkeypatch
+):
+    monkeypatch.setattr("backends.monitor.FETCH_TIMEOUT_S", 0.5)
+    replica = await start_replica()
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        gateway = await start_gateway(config(replica, url))
+        await until(gateway, replica, HealthState.HEALTHY)
+        assert await statuses(http, gateway, 10) == {200}
+        assert gateway.fleet.health(gateway.controller.backends[url]).state is HealthState.EJECTED
+
+
+async def test_an_embedding_server_is_probed_with_an_embedding(start_replica, start_gateway, http):
+    replica = await start_replica(generates=False)
+    gateway = await start_gateway(config(replica))
+    await replica.kill()
+    await until(gateway, replica, HealthState.EJECTED)
+    await replica.start()
+    await until(gateway, replica, HealthState.HEALTHY)
+    assert replica.count("/v1/embeddings") >= 1
+    assert await statuses(http, gateway, 1, "/v1/embeddings", {"model": "sim", "input": "a"}) == {
+        200
+    }
+
+
+@pytest.mark.parametrize("has_health_generate", [True, False])
+async def test_a_backend_whose_key_only_clients_hold_serves_and_returns(
+    start_replica, start_gateway, http, has_health_generate
+):
+    replica = await start_replica(api_key="secret")
+    if not has_health_generate:
+        replica.override("/health_generate", 404)
+    gateway = await start_gateway(config(replica))
+    key = {"authorization": "Bearer secret"}
+    assert await statuses(http, gateway, 1, headers=key) == {200}
+    assert await statuses(http, gateway, 1) == {401}
+
+    await replica.kill()
+    await until(gateway, replica, HealthState.EJECTED)
+    await replica.start()
+    await until(gateway, replica, HealthState.HEALTHY)
+    assert await statuses(http, gateway, 1, headers=key) == {200}
+
+
+@pytest.mark.parametrize("fault", ["frozen", "slow", "hanging", "401", "junk"])
+async def test_without_usable_metrics_traffic_flows_and_spreads_evenly(
+    start_replica, start_gateway, http, fault
+):
+    broken, sound = await start_replica(), await start_replica()
+    page = (await http.get(broken.url + "/metrics")).content
+    faults = {
+        "frozen": {"body": page},
+        "slow": {"body": page, "delay_s": 3},
+        "hanging": {"delay_s": 3600},
+        "401": {"status": 401},
+        "junk": {"body": b"vllm:num_requests_running NaN\n\xff<html>"},
+    }
+    broken.override("/metrics", **faults[fault])
+    gateway = await start_gateway(config(broken, sound, max_num_seqs=8))
+    broken.freeze()
+    sound.freeze()
+    replies = asyncio.ensure_future(statuses(http, gateway, 8, body=chat(stream=True)))
+    await wait_until(lambda: broken.sequences + sound.sequences == 8)
+    assert 3 <= broken.sequences <= 5
+    broken.thaw()
+    sound.thaw()
+    assert await replies == {200}
+
+    backends = (await http.get(gateway.admin_url + "/api/status")).json()["backends"]
+    ages = {backend["name"]: backend["load_age_s"] for backend in backends}
+    assert ages[sound.url] is not None
+    assert fault == "frozen" or ages[broken.url] is None
