@@ -157,7 +157,7 @@ class _Admin:
             raise HTTPException(404, f"No backend is named {name}. /api/status lists them.")
         _audit(request, "drain" if draining else "undrain", name)
         backend = self._gateway.controller.backends.get(name)
-        requests = len(backend.requests) if backend else 0
+        requests = backend.requests if backend else 0
         return _json({"backend": name, "drained": draining, "requests": requests})
 
     async def mode(self, request: Request) -> Response:

@@ -97,10 +97,10 @@ class Telemetry:
             )
         )
 
-    def samples_gaps(self, ticket: Ticket | None = None) -> bool:
+    def samples_gaps(self, ticket: Ticket) -> bool:
         """Whether the stream that is starting should report its token gaps."""
         now = time.monotonic()
-        route = self.tally.routes[ticket.route.name if ticket and ticket.route else NO_ROUTE]
+        route = self.tally.routes[ticket.route.name if ticket.route else NO_ROUTE]
         if now < route.next_gap_sample_at:
             return False
         route.next_gap_sample_at = now + GAP_SAMPLE_INTERVAL_S

@@ -20,7 +20,6 @@ class LineWriter:
         self._max_pending_bytes = max_pending_bytes
         self._pending: list[bytes] = []
         self._pending_bytes = 0  # includes the batch that is being written
-        self._closed = False
         self._lock = threading.RLock()  # a signal handler may log in the middle of a write
         self._changed = threading.Condition(self._lock)
         threading.Thread(target=self._run, name="weir-log", daemon=True).start()
@@ -41,18 +40,10 @@ class LineWriter:
         with self._changed:
             return self._changed.wait_for(lambda: not self._pending_bytes, timeout_s)
 
-    def close(self) -> None:
-        """End the thread once the backlog is written. The descriptor stays open."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._closed)
-                if not self._pending:
-                    return
+                self._changed.wait_for(lambda: self._pending)
             time.sleep(GATHER_S)
             with self._changed:
                 batch, self._pending = self._pending, []

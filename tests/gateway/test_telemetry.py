@@ -1,0 +1,162 @@
+import logging
+import random
+import time
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from admission.controller import Controller
+from admission.policy import Policy, Pool, Route, Slo, Tenant
+from admission.request import Outcome, Request, Usage
+from admission.signals import BackendInfo
+from gateway.telemetry.decisions import Decisions, new_decision
+from gateway.telemetry.histogram import Histogram, quantiles_s
+from gateway.telemetry.history import KEPT_POINTS, STEP_S, Point
+from gateway.telemetry.hub import Telemetry
+
+CHAT = Route("chat", {"main": 1}, slo=Slo(ttft_s=1.0, tpot_s=0.05))
+POLICY = Policy({"main": Pool("main", (), 64, 2048)}, (CHAT,), {"search": Tenant("search")})
+
+
+class Bench:
+    """Real admission and telemetry on a virtual clock."""
+
+    def __init__(self, policy=POLICY):
+        self.controller = Controller(policy, seed=0)
+        self.telemetry = Telemetry(self.controller, access_log=False)
+        self.now = time.monotonic()
+        backend = self.controller.add_backend("b", "main", self.now)
+        info = BackendInfo(frozenset({"m"}), 8192, 1_000_000)
+        self.controller.describe(backend, info, self.now)
+
+    def start(self, **fields):
+        ticket = self.controller.submit(Request(100, max_tokens=11, **fields), self.now)
+        self.controller.dispatch(self.now)
+        assert ticket.lease
+        return ticket
+
+    def serve(self, ttft_s, **fields):
+        ticket = self.start(**fields)
+        self.controller.first_token(ticket, self.now + ttft_s)
+        self.now += ttft_s + 0.2
+        self.controller.finish(ticket, Outcome.COMPLETED, self.now, Usage(11, 100, 11))
+        self.telemetry.record(ticket, "id", 200)
+
+    def step(self):
+        self.now += STEP_S
+        self.telemetry.step(self.now)
+        return self.telemetry.history.window
+
+
+def test_percentiles_are_within_five_percent_of_the_exact_ones():
+    rng = random.Random(1)
+    values = sorted(rng.lognormvariate(-1.5, 1.2) for _ in range(20_000))
+    histogram = Histogram()
+    for value in values:
+        histogram.add(value)
+
+    found = quantiles_s(histogram.counts, [0.5, 0.9, 0.99])
+
+    assert found == pytest.approx([values[10_000], values[18_000], values[19_800]], rel=0.05)
+    assert dict(histogram.buckets(0.01, 100))["0.4"] == sum(value <= 0.4 for value in values)
+
+
+def test_the_window_counts_arrivals_and_judges_answers_by_their_targets():
+    bench = Bench()
+    for ttft_s in [0.1] * 8 + [2.0] * 2:
+        bench.serve(ttft_s, tenant="search")
+    bench.start()
+
+    window = bench.step()
+
+    chat = window.routes["chat"]
+    assert (chat.offered, chat.completed, chat.in_target) == (11, 10, 8)
+    assert window.tenants["search"].in_target == window.pools["main"].in_target == 8
+    p50, _, p99 = window.latencies["chat"].ttft_s
+    assert (p50, p99) == pytest.approx((0.1, 2.0), rel=0.11)
+    assert window.latencies["chat"].tpot_s[0] == pytest.approx(0.02, rel=0.11)
+
+
+def test_a_busy_window_is_ten_seconds_and_a_quiet_one_stretches_to_a_minute():
+    bench = Bench()
+    bench.serve(0.1)
+    assert [bench.step().total.completed for _ in range(32)] == [1] * 30 + [0] * 2
+
+    for _ in range(40):
+        bench.serve(0.1)
+    bench.step()
+    for _ in range(4):
+        window = bench.step()
+    assert window.total.completed == 40
+    assert window.seconds == pytest.approx(5 * STEP_S + 40 * 0.3)
+
+
+def test_the_history_has_a_fixed_size_and_can_be_read_from_any_point():
+    bench = Bench()
+    for _ in range(KEPT_POINTS + 50):
+        bench.step()
+    history = bench.telemetry.history
+
+    ids = [msgspec.json.decode(point, type=Point).id for point in history.points_after(0)]
+
+    assert ids == list(range(51, KEPT_POINTS + 51))
+    assert len(history.points_after(ids[-3])) == 2
+    assert history.points_after(ids[-1]) == history.points_after(10**9) == []
+
+
+def test_a_route_that_is_removed_and_added_again_starts_from_zero():
+    bench = Bench()
+    for _ in range(3):
+        bench.serve(0.1)
+    for _ in range(31):
+        bench.step()
+    bench.controller.set_policy(replace(POLICY, routes=(replace(CHAT, name="new"),)), bench.now)
+    assert list(bench.step().routes) == ["new"]
+
+    bench.controller.set_policy(POLICY, bench.now)
+    bench.serve(0.1)
+
+    assert bench.step().routes["chat"].completed == 1
+
+
+def test_a_tenant_that_the_policy_does_not_name_gets_no_tally():
+    bench = Bench()
+    bench.telemetry.record_unadmitted(Outcome.FORBIDDEN, "id", 403, None, None, "/", "made-up")
+    assert "made-up" not in bench.telemetry.tally.tenants
+
+
+def test_a_notice_is_logged_when_it_appears_and_not_again(caplog):
+    bench = Bench()
+    with caplog.at_level(logging.WARNING):
+        for _ in range(10):
+            for _ in range(10):
+                bench.now += 0.2
+                bench.controller.set_lag(0.5, bench.now)
+            bench.telemetry.step(bench.now)
+
+    assert [record.notice for record in caplog.records] == ["gateway_lag"]
+
+
+def decision(request_id, outcome=Outcome.COMPLETED):
+    return new_decision(outcome, request_id, 200, None, None, "/", None, "")
+
+
+def test_a_problem_can_be_found_after_a_flood_of_successes():
+    decisions = Decisions(kept=10)
+    decisions.add(decision("old-shed", Outcome.OVERLOADED))
+    for number in range(100):
+        decisions.add(decision(f"ok-{number}"))
+    decisions.add(decision("new-shed", Outcome.QUEUE_FULL))
+
+    def found(text, problems_only=False, limit=100):
+        return [each.request_id for each in decisions.search(text, problems_only, limit)]
+
+    assert found("shed") == found("", problems_only=True) == ["new-shed", "old-shed"]
+    assert found("overloaded") == ["old-shed"]
+    assert found("", limit=2) == ["new-shed", "ok-99"]
+    assert len(found("")) == 11
+
+
+def test_client_text_is_clipped_and_always_encodable():
+    assert len(msgspec.json.encode(decision("\ud800" + "x" * 100_000))) < 1000
