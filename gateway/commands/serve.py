@@ -8,6 +8,7 @@ from gateway.commands.errors import fail
 from gateway.config import ConfigError, Settings
 from gateway.config.flags import TOP_LEVEL, settings_from_flags
 from gateway.config.load import flag_for, load_settings
+from gateway.listener import StartError
 
 _ANY = "With flags or a file"
 _FLAGS = "Without a file"
@@ -84,10 +85,9 @@ def serve(
     flags = {name: value for name, value in context.params.items() if value}
     flags.pop("config", None)
     try:
-        settings = _settings(config, flags)
-    except ConfigError as error:
+        app.serve(_settings(config, flags), config)
+    except (ConfigError, StartError) as error:
         fail(error)
-    app.serve(settings, config)
 
 
 def _settings(config: Path | None, flags: dict[str, Any]) -> Settings:

@@ -43,7 +43,7 @@ def policy_to_mapping(policy: Policy) -> dict[str, Any]:
         name: _changed(model.PoolSection, **asdict(pool) | {"name": None})
         for name, pool in policy.pools.items()
     }
-    tenants = [
+    tenants: list[dict[str, Any]] = [
         _changed(model.TenantSection, **asdict(tenant)) | {"keys": []}
         for tenant in policy.tenants.values()
     ]
@@ -85,7 +85,7 @@ def _route(route: Route) -> dict[str, Any]:
 
 
 def _match(match: Match) -> dict[str, Any]:
-    sizes = {}
+    sizes: dict[str, int | None] = {}
     for kind in ("prompt_tokens", "uncached_tokens", "total_tokens"):
         bounds = getattr(match, kind)
         sizes |= {f"min_{kind}": bounds.least, f"max_{kind}": bounds.most}
