@@ -1,10 +1,11 @@
 """A replica as seen over the wire: calls go in; first tokens, events and endings come out."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from admission.request import Outcome
+from admission.signals import BackendInfo
 from capacity.engine import Engine, EngineSettings, Sequence
 from capacity.simulation.clock import Clock
 from capacity.step_model import StepModel
@@ -21,6 +22,11 @@ class ReplicaSpec:
     models: frozenset[str] = frozenset({MODEL})
     tokens_per_event: int = 1
     has_metrics: bool = True
+    engines: int = 1  # data-parallel ranks, played as one engine with their limits added up
+
+    @property
+    def info(self) -> BackendInfo:
+        return replace(self.settings.info(self.models), engines=self.engines)
 
 
 class Listener(Protocol):

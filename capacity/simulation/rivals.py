@@ -54,7 +54,8 @@ class Balancer:
             simulation.clock.every(LLM_D_SCRAPE_INTERVAL_S, self._scrape)
 
     def take(self, call: Call) -> None:
-        self._queues[call.arrival.model].append(call)
+        model = call.arrival.model
+        self._queues[model and self._simulation.scenario.aliases.get(model, model)].append(call)
         self._dispatch()
         if call.forwarded_at is None:
             deadline = call.sent_at + self._rival.queue_timeout_s

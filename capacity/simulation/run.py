@@ -7,8 +7,8 @@ schedule keeps the load on meanwhile, so neither an empty start nor a quiet fini
 import bisect
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -39,6 +39,7 @@ class Scenario:
     end_s: float
     seed: int = 0
     bypass: Schedule | None = None  # sent straight to replicas at random, and not scored
+    aliases: Mapping[str, str] = field(default_factory=dict)  # for rivals, which have no policy
 
     @cached_property
     def window(self) -> range:
@@ -55,7 +56,7 @@ class Scenario:
 class Run:
     scenario: Scenario
     results: list[Result]
-    preemptions: int  # these two cover the warm-up too
+    preemptions: int
     cache_hit_rate: float | None
 
     @cached_property
@@ -90,6 +91,8 @@ class Simulation:
         self._fronts: list[Front] = []
         self._weights: list[float] | None = None
         self._misses_left = math.inf
+        self._counts = [0, 0, 0]  # preemptions, cache queries and cache hits within the window
+        self._window_closed = False
         for spec in scenario.replicas:
             self.add_replica(spec)
 
@@ -107,14 +110,14 @@ class Simulation:
         self._weights = weights
         self._misses_left = max_misses
         if self.scenario.window:
+            self.clock.at(self.scenario.start_s, self._count, -1)
+            self.clock.at(self.scenario.end_s, self._close_window)
             self.clock.at(self.scenario.schedule.arrivals[0].at_s, self._arrive, 0)
             for arrival in self.scenario.bypass.arrivals if self.scenario.bypass else ():
                 self.clock.at(arrival.at_s, self._bypass, arrival)
             self.clock.run()
-        loads = [replica.engine.load() for replica in self.replicas]
-        queries = sum(load.prefix_queries_total or 0 for load in loads)
-        hits = sum(load.prefix_hits_total or 0 for load in loads)
-        preemptions = int(sum(load.preemptions_total or 0 for load in loads))
+        self._close_window()
+        preemptions, queries, hits = self._counts
         return Run(self.scenario, self.results, preemptions, hits / queries if queries else None)
 
     def reply(self, call: Call, outcome: Outcome, retry_after_s: float | None = None) -> None:
@@ -141,6 +144,18 @@ class Simulation:
         self._misses_left -= not result.in_target
         if len(self.results) == len(self.scenario.window) or self._misses_left < 0:
             self.clock.stopped = True
+
+    def _count(self, sign: int) -> None:
+        for replica in self.replicas:
+            load = replica.engine.load()
+            totals = load.preemptions_total, load.prefix_queries_total, load.prefix_hits_total
+            for index, total in enumerate(totals):
+                self._counts[index] += sign * int(total or 0)
+
+    def _close_window(self) -> None:
+        if not self._window_closed:
+            self._window_closed = True
+            self._count(1)
 
     def _arrive(self, number: int) -> None:
         arrivals = self.scenario.schedule.arrivals

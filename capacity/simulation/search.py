@@ -2,7 +2,7 @@
 
 A rival's best limit sits just short of a cliff, so a coarse search would flatter Weir. Each setting
 has a fine ladder of values. A grid finds the region; then a pattern search halves its stride until
-no neighbour on any ladder, diagonals included, does better.
+no neighbour on any ladder, diagonals included, does better, nor any point of a scan along each.
 """
 
 import itertools
@@ -28,6 +28,7 @@ THRESHOLDS = "llm-d thresholds, tuned"
 RIVALS = (*FIXED_RIVALS, CAPPED, QUEUE_CAPS, THRESHOLDS)
 # Points on each ladder in the opening grid. The first ladder is the one with the cliff.
 GRID_POINTS = {2: (8, 3), 3: (6, 2, 2)}
+SCAN_POINTS = 8
 SETTLED_STRIDE = 2  # enough when the search starts from the best of a like run
 
 
@@ -98,7 +99,7 @@ class _Search:
                 continue
             if max(strides) > 1:
                 strides = [max(1, stride // 2) for stride in strides]
-            elif not self._move(strides, axes=2):
+            elif not self._move(strides, axes=2) and (near or not self._scan()):
                 break
         assert self._run is not None
         return self._rival(self._point), self._run
@@ -110,6 +111,8 @@ class _Search:
             [int(spacing * (i + 0.5)) for i in range(count)]
             for spacing, count in zip(spacings, counts, strict=True)
         ]
+        # Under light load no limit is best, and every other trial then stops at its first miss.
+        self._try(tuple(size - 1 for size in self._sizes))
         for point in itertools.product(*rungs):
             self._try(point)
         return [max(1, round(spacing / 2)) for spacing in spacings]
@@ -124,6 +127,18 @@ class _Search:
             if self._try(point):
                 return True
         return False
+
+    def _scan(self) -> bool:
+        """Look past a local best: along each ladder, near by on the first and all of the others."""
+        start = self._point
+        for axis, size in enumerate(self._sizes):
+            rungs = [*range(0, size, max(1, size // SCAN_POINTS)), size - 1]
+            if axis == 0:
+                around = range(start[0] - SCAN_POINTS // 2, start[0] + SCAN_POINTS // 2 + 1)
+                rungs = [rung for rung in around if 0 <= rung < size]
+            for rung in rungs:
+                self._try((*start[:axis], rung, *start[axis + 1 :]))
+        return self._point != start
 
     def _try(self, point: Point) -> bool:
         if point in self._tried:

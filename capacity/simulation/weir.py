@@ -9,6 +9,7 @@ from admission.backend import Backend
 from admission.controller import Controller
 from admission.policy import Policy, Slo
 from admission.request import Outcome, Request, Ticket, Usage
+from admission.routing import find_route
 from capacity.simulation.fleet import Call, Replica, ReplicaSpec, Tap
 from capacity.simulation.run import Run, Scenario, Simulation, Target
 from capacity.workloads import HASH_TOKENS, Arrival
@@ -28,13 +29,14 @@ def run_weir(scenario: Scenario, policy: Policy, prompt_error: float = PROMPT_ER
 
 def judge_by_route(policy: Policy, replicas: Iterable[ReplicaSpec]) -> Callable[[Arrival], Target]:
     """Hold a request to the targets of the route that its true size and a cold cache give it."""
-    controller = Controller(policy, seed=0)
-    for number, spec in enumerate(replicas):
-        backend = controller.add_backend(str(number), spec.pool, 0.0)
-        controller.describe(backend, spec.settings.info(spec.models), 0.0)
+    served = {(spec.pool, model) for spec in replicas for model in (None, *spec.models)}
+
+    def serves(pool: str, model: str | None) -> bool:
+        return (pool, model) in served
 
     def judge(arrival: Arrival) -> Target:
-        route = controller.explain(_request(arrival, 1.0, HASH_TOKENS)).route
+        request = _request(arrival, 1.0, HASH_TOKENS)
+        route = find_route(policy, request, serves, cached=lambda pools: 0).route
         return Target(route.name, route.slo) if route else Target(UNROUTED, Slo())
 
     return judge
@@ -91,7 +93,7 @@ class Weir:
         now = self._clock.now
         spec = replica.spec
         backend = self.controller.add_backend(replica.name, spec.pool, now)
-        self.controller.describe(backend, spec.settings.info(spec.models), now)
+        self.controller.describe(backend, spec.info, now)
         link = self._links[replica.name] = _Link(replica, backend, Tap(backend))
         replica.taps.append(link.tap)
         self._scrape(link)
