@@ -143,7 +143,7 @@ class Gateway:
         """Fail /ready, stop accepting after the delay, and wait for the requests that remain."""
         shutdown = self.settings.shutdown
         self.services.stopping = self._server.retiring = True
-        log.info("shutting down, with %g s for requests to finish", shutdown.grace_s)
+        log.info("shutting down: requests have %g s, or until a second signal", shutdown.grace_s)
         await asyncio.sleep(shutdown.delay_s)
         self._stop_accepting()
         try:

@@ -106,7 +106,8 @@ class Relay:
 
     async def _read_body(self) -> Body:
         services = self._services
-        announced_bytes = int(self._headers.get("content-length", 0))  # the parser has checked it
+        # The parser has checked the number, but allows it more leading zeros than int() does.
+        announced_bytes = int(self._headers.get("content-length", "").lstrip("0") or 0)
         services.uploads.check(announced_bytes)
         self._check_queue_room(announced_bytes)
         raw = await services.uploads.read(self._client)
@@ -152,12 +153,11 @@ class Relay:
         priority = None
         if backend.pool in services.settings.priority_pools:
             priority = BACKGROUND_PRIORITY * ticket.route.background - ticket.route.priority
-        headers = for_backend(self._client.headers, self._request_id)
 
         def on_commit() -> None:
-            services.sizer.sample(body, services.fleet.upstream(backend), headers, self._sender)
+            key = [field for field in self._client.headers if field[0] == b"authorization"]
+            services.sizer.sample(body, services.fleet.upstream(backend), key, self._sender)
             body.release()
-            headers.clear()
 
         dialect = self._api.dialect
         reader = StreamReader(dialect, ticket.request.sequences, metered and not body.wants_usage)
@@ -166,6 +166,7 @@ class Relay:
         if not self._tries:
             services.retry_budget.note_request(time.monotonic())
         self._tries += 1
+        headers = for_backend(self._client.headers, self._request_id)
         forwarded = body.forward(ticket.model, priority, include_usage=metered)
         attempt.start(self._target.encode("latin-1"), headers, forwarded)
         return attempt

@@ -235,6 +235,9 @@ class _ClientConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: object) -> None:
+        if self.flow.write_paused:
+            self._close()  # replies to a client that asks and does not read must not pile up
+            return
         client = Client(self, cycle)
         task = self.loop.create_task(self.owner.handler(client))
         self._active = (client, task)
@@ -243,11 +246,9 @@ class _ClientConnection(HttpToolsProtocol):
 
     def finish(self, cycle: RequestResponseCycle) -> None:
         self._active = None
-        # Replies to a client that sends requests and reads nothing must not pile up.
-        unread = self.pipeline and self.flow.write_paused
         if cycle.more_body:
             self._linger()
-        elif cycle.keep_alive and not unread:
+        elif cycle.keep_alive:
             self.timeout_keep_alive = self.owner.settings.timeouts.idle_s  # type: ignore[assignment]
             self.on_response_complete()
         else:
@@ -295,7 +296,7 @@ class _ClientConnection(HttpToolsProtocol):
         """Answer what never became a request, or broke in the middle."""
         mid_reply = self._active is not None and self._active[0].status != 0
         self._abandon()
-        if mid_reply:
+        if mid_reply or self.transport.is_closing():
             self.transport.abort()
             return
         body = error_body(Dialect.OTHER, refusal)

@@ -1,0 +1,188 @@
+"""Failures that a client never sees, and the limits on hiding them."""
+
+import asyncio
+
+import openai
+import pytest
+
+from backends.health import HealthState
+from gateway.config.settings import Retries
+from gateway.retries import RetryBudget
+from tests.harness import chat, wait_until
+from tests.scripted import ANSWER, DONE, ROLE, SSE_HEAD, error, event, token
+
+TOO_LONG = b'{"error":{"message":"This model\'s maximum context length is 2048 tokens."}}'
+FAILURES = {
+    "reset": lambda call: call.reset(),
+    "500": lambda call: call.reply(500),
+    "busy": lambda call: call.reply(503),
+    "busy inside a 200": lambda call: call.stream(error(503) + DONE),
+    "cut after the head": lambda call: (call.write(SSE_HEAD), call.transport.close()),
+    "cut after the role": lambda call: (call.begin(ROLE), call.transport.close()),
+    "aborted at once": lambda call: call.stream(ROLE + token("", "abort") + DONE),
+    "not HTTP": lambda call: call.write(b"what?\r\n"),
+}
+
+
+def ejected(gateway):
+    healths = map(gateway.fleet.health, gateway.controller.backends.values())
+    return sum(health.ejections_total for health in healths)
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+async def test_a_failure_before_any_output_is_retried_on_another_backend(stage, failure):
+    s = await stage(backends=2)
+    client = await s.ask(stream=True)
+    first = await s.next()
+    FAILURES[failure](first)
+    second = await s.next()
+    second.stream()
+    assert (await client.reply(), client.body) == (200, ANSWER)
+    assert second.backend is not first.backend and second.body == first.body
+    assert await s.outcomes() == {"completed": 1}
+
+
+async def test_the_events_that_open_a_response_do_not_commit_it(stage):
+    s = await stage(backends=2)
+    client = await s.ask("/v1/responses", input="Hi", stream=True)
+    created = event({"type": "response.created"}, "response.created")
+    rest = event({"type": "response.output_text.delta"}) + event({"type": "response.completed"})
+    (await s.next()).stream(created)
+    (await s.next()).stream(created + rest)
+    assert (await client.reply(), client.body) == (200, created + rest)
+
+
+async def test_half_a_whole_answer_is_retried(stage):
+    s = await stage(backends=2)
+    client = await s.ask()
+    first = await s.next()
+    first.write(b'HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{"cho')
+    first.transport.close()
+    (await s.next()).reply(200, b'{"choices":[]}')
+    assert (await client.reply(), client.body) == (200, b'{"choices":[]}')
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+async def test_a_dead_backend_fails_nothing_even_with_no_budget(stage, http, path):
+    s = await stage("retries: {budget: 0, min_per_second: 0}", backends=2)
+    s.script(lambda call: call.reply())
+    s.backends[0].close()
+    await wait_until(lambda: all(t.is_closing() for t in s.backends[0].transports))
+    for backend in s.gateway.controller.backends.values():
+        s.gateway.fleet.upstream(backend).close()  # or a request could race with the reset
+    replies = await asyncio.gather(*(http.post(s.url + path, json=chat()) for _ in range(20)))
+    assert {reply.status_code for reply in replies} == {200}
+
+
+async def test_a_request_is_tried_no_more_than_max_attempts_and_gets_the_last_error(stage):
+    s = await stage(backends=5)
+    s.script(lambda call: call.stream(error(503) + DONE))
+    client = await s.ask(stream=True)
+    assert (await client.reply(), client.body) == (503, error(503)[6:].strip())
+    assert len({call.backend for call in s.calls}) == len(s.calls) == 3
+    assert await s.outcomes() == {"backend_failed": 1}
+
+
+async def test_with_every_backend_failing_and_the_sdk_retrying_attempts_stay_in_budget(stage):
+    s = await stage("retries: {min_per_second: 0}", backends=3)
+    s.script(lambda call: call.reply(503, b"{}", b"retry-after-ms: 1\r\n"))
+    async with openai.AsyncOpenAI(base_url=f"{s.url}/v1", api_key="-", max_retries=2) as sdk:
+        calls = [sdk.chat.completions.create(**chat()) for _ in range(20)]
+        results = await asyncio.gather(*calls, return_exceptions=True)
+    assert {type(result) for result in results} == {openai.InternalServerError}
+    assert await s.outcomes(60) == {"backend_failed": 60}
+    assert 60 < len(s.calls) <= 60 * 1.2
+
+
+def test_the_budget_is_the_larger_of_a_share_and_a_floor():
+    def retries_allowed(requests_per_s):
+        budget, allowed = RetryBudget(Retries(), 0.0), 0
+        for tick in range(requests_per_s * 100):
+            now = tick / requests_per_s
+            budget.note_request(now)
+            while budget.allows(now):
+                budget.spend()
+                allowed += 1
+        return allowed / 100
+
+    assert retries_allowed(5) == pytest.approx(10, rel=0.05)
+    assert retries_allowed(500) == pytest.approx(100, rel=0.05)
+
+
+def test_old_requests_earn_no_retries():
+    budget = RetryBudget(Retries(min_per_second=0), 0.0)
+    for _ in range(1000):
+        budget.note_request(0.0)
+    assert budget.allows(1.0) and not budget.allows(100.0)
+
+
+@pytest.mark.parametrize("status", [400, 503])
+async def test_bad_requests_and_a_busy_engine_eject_nothing(stage, http, status):
+    s = await stage()
+    s.script(lambda call: call.reply(status))
+    statuses = {(await http.post(s.chat_url, json=chat())).status_code for _ in range(100)}
+    (backend,) = s.gateway.controller.backends.values()
+    assert s.gateway.fleet.health(backend).state is HealthState.HEALTHY
+    assert statuses == {status} and not ejected(s.gateway)
+
+
+@pytest.mark.parametrize("second_status", [200, 400])
+async def test_a_prompt_too_long_for_its_pool_is_tried_once_on_a_longer_context(
+    start_scripted, start_gateway, http, second_status
+):
+    short, long, longest = [await start_scripted(max_model_len=n) for n in (2048, 8192, 9000)]
+    short.script = lambda call: call.reply(400, TOO_LONG)
+    long.script = longest.script = lambda call: call.reply(second_status, TOO_LONG)
+    gateway = await start_gateway(f"""
+        pools: {{short: {short.url}, long: {long.url}, longest: {longest.url}}}
+        routes:
+          - {{name: longest, pool: longest, match: {{min_prompt_tokens: 8000}}}}
+          - {{name: long, pool: long, match: {{min_prompt_tokens: 2000}}}}
+          - {{name: short, pool: short}}
+    """)
+    reply = await http.post(f"{gateway.url}/v1/chat/completions", json=chat())
+    assert reply.status_code == second_status
+    assert (len(short.calls), len(long.calls) + len(longest.calls)) == (1, 1)
+
+
+async def test_a_prompt_too_long_for_every_pool_gets_the_backends_error(stage):
+    s = await stage(backends=2)
+    s.script(lambda call: call.reply(400, TOO_LONG))
+    client = await s.ask()
+    assert (await client.reply(), client.body, len(s.calls)) == (400, TOO_LONG, 1)
+
+
+async def test_requests_on_a_frozen_backend_move_or_fail_and_never_hang(stage):
+    s = await stage("health: {stall_timeout: 1s}", backends=2)
+    frozen, spare = s.backends
+    s.gateway.fleet.drain(spare.url, True)
+    begun = await s.ask(stream=True)
+    (await s.next()).begin(token())
+    waiting, whole = await s.ask(stream=True), await s.ask()
+    await wait_until(lambda: len(frozen.calls) == 3)
+    frozen.frozen = True
+    spare.script = lambda call: call.stream() if call.json().get("stream") else call.reply()
+    s.gateway.fleet.drain(spare.url, False)
+
+    assert (await waiting.reply(), waiting.body) == (200, ANSWER)
+    assert (await whole.reply(), whole.body) == (200, b"{}")
+    await begun.reply()
+    assert b'"backend_failed"' in begun.body
+    assert await s.outcomes(3) == {"completed": 2, "backend_failed": 1}
+
+
+async def test_a_backend_that_stops_listening_may_finish_its_answers(stage):
+    s = await stage()
+    streaming, whole = await s.ask(stream=True), await s.ask()
+    calls = sorted([await s.next(), await s.next()], key=lambda call: "stream" in call.json())
+    calls[1].begin(ROLE + token("hi"))
+    s.backends[0].stop_listening()
+    (backend,) = s.gateway.controller.backends.values()
+    s.gateway.fleet.upstream(backend).close()
+    late = await s.ask()
+    assert await late.reply() in (502, 503) and ejected(s.gateway)
+    assert str(s.backends[0].port).encode() not in late.body
+
+    calls[0].reply()
+    calls[1].end(token("!", "stop") + DONE)
+    assert (await whole.reply(), await streaming.reply(), streaming.body) == (200, 200, ANSWER)
