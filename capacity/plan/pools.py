@@ -15,7 +15,7 @@ from capacity.plan.search import Answer, Fleet, search
 from capacity.plan.speed import step_model
 from capacity.plan.steady_state import SteadyState
 
-_THRESHOLDS = [2**power for power in range(9, 18)]
+_THRESHOLDS = [1 << power for power in range(9, 18)]
 _BLOCKING_SHARE = 0.25  # of the TTFT target; the rest is for queueing and the request's own prefill
 # A second pool needs spares of its own. It is worth them when each side has this share of the
 # requests, their sizes are this far apart, and a long prefill takes this share of the TTFT target.

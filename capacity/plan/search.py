@@ -63,7 +63,8 @@ class Answer:
 
 def search(question: Question) -> Answer:
     _check(question)
-    fleets, rejections = [], []
+    fleets: list[Fleet] = []
+    rejections: list[Rejection] = []
     for gpus in range(1, MAX_REPLICA_GPUS + 1):
         if gpus > NODE_GPUS and not question.only:
             # Past one node, only the smallest whole number of nodes that holds the model.

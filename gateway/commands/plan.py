@@ -1,10 +1,8 @@
 """`weir plan`: the GPUs and replicas that a workload needs."""
 
 import json
-import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -25,38 +23,9 @@ from capacity.report import html_report, print_report
 from capacity.traces import load_trace
 from capacity.units import parse_count, parse_share, parse_tpot, parse_ttft
 from gateway.commands.errors import fail
+from gateway.commands.options import number, option
 
-# Far outside any real figure, and well inside what the arithmetic can take.
-_LEAST, _MOST = 1e-6, 1e9
 _CONFIG_HEADER = "# A starting point from `weir plan`. Put in your own backends' addresses.\n"
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError("must be a number") from None
-
-
-def _option(
-    panel: str, text: str, parse: Callable[[str], float] | None = None, least: float = _LEAST
-) -> Any:
-    if parse is None:
-        return typer.Option(help=text, rich_help_panel=panel)
-
-    def checked(given: str) -> float:
-        try:
-            value = parse(given)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-        if math.isnan(value) or value < least:
-            raise typer.BadParameter("must be above zero")
-        if value > _MOST:
-            raise typer.BadParameter("is too large")
-        return value
-
-    metavar = {parse_ttft: "TIME", parse_tpot: "TIME", parse_share: "SHARE"}.get(parse, "N")
-    return typer.Option(help=text, rich_help_panel=panel, parser=checked, metavar=metavar)
 
 
 _HARDWARE, _LOAD, _TARGETS = "Model and GPU", "Load", "Targets and margins"
@@ -65,71 +34,71 @@ _ENGINE, _OUTPUT = "vLLM's settings", "Output"
 
 def plan(
     model: Annotated[
-        str | None, _option(_HARDWARE, "A preset, a Hugging Face id or a config.json.")
+        str | None, option(_HARDWARE, "A preset, a Hugging Face id or a config.json.")
     ] = None,
-    gpu: Annotated[str | None, _option(_HARDWARE, "Such as h100. See --list.")] = None,
+    gpu: Annotated[str | None, option(_HARDWARE, "Such as h100. See --list.")] = None,
     weight_dtype: Annotated[
-        str, _option(_HARDWARE, "bf16, fp8, int8, int4, fp4 ...; auto is the checkpoint's.")
+        str, option(_HARDWARE, "bf16, fp8, int8, int4, fp4 ...; auto is the checkpoint's.")
     ] = "auto",
-    kv_cache_dtype: Annotated[str, _option(_HARDWARE, "auto, bf16 or fp8.")] = "auto",
-    gpu_memory_gib: Annotated[float | None, _option(_HARDWARE, "Usable memory.", _number)] = None,
+    kv_cache_dtype: Annotated[str, option(_HARDWARE, "auto, bf16 or fp8.")] = "auto",
+    gpu_memory_gib: Annotated[float | None, option(_HARDWARE, "Usable memory.", number)] = None,
     gpu_bandwidth_gb_s: Annotated[
-        float | None, _option(_HARDWARE, "Memory bandwidth.", _number)
+        float | None, option(_HARDWARE, "Memory bandwidth.", number)
     ] = None,
     gpu_tflops: Annotated[
-        float | None, _option(_HARDWARE, "Dense 16-bit tensor rate.", _number)
+        float | None, option(_HARDWARE, "Dense 16-bit tensor rate.", number)
     ] = None,
     gpu_link_gb_s: Annotated[
-        float | None, _option(_HARDWARE, "Between GPUs, one way.", _number)
+        float | None, option(_HARDWARE, "Between GPUs, one way.", number)
     ] = None,
     capacity: Annotated[
         float | None,
-        _option(_HARDWARE, "A replica's measured req/s, in place of an estimate.", _number),
+        option(_HARDWARE, "A replica's measured req/s, in place of an estimate.", number),
     ] = None,
-    rate: Annotated[float | None, _option(_LOAD, "Requests a second.", _number)] = None,
-    prompt_tokens: Annotated[int | None, _option(_LOAD, "Mean length.", parse_count)] = None,
-    output_tokens: Annotated[int | None, _option(_LOAD, "Mean length.", parse_count)] = None,
+    rate: Annotated[float | None, option(_LOAD, "Requests a second.", number)] = None,
+    prompt_tokens: Annotated[int | None, option(_LOAD, "Mean length.", parse_count)] = None,
+    output_tokens: Annotated[int | None, option(_LOAD, "Mean length.", parse_count)] = None,
     prefix_tokens: Annotated[
-        int | None, _option(_LOAD, "The part that all prompts share.", parse_count, least=0)
+        int | None, option(_LOAD, "The part that all prompts share.", parse_count, least=0)
     ] = None,
-    trace: Annotated[Path | None, _option(_LOAD, "Size for this trace's busiest minute.")] = None,
-    workload: Annotated[str | None, _option(_LOAD, "A built-in one, such as mixed.")] = None,
-    ttft: Annotated[float | None, _option(_TARGETS, "Such as 400ms.", parse_ttft)] = None,
-    tpot: Annotated[float | None, _option(_TARGETS, "Such as 40ms.", parse_tpot)] = None,
+    trace: Annotated[Path | None, option(_LOAD, "Size for this trace's busiest minute.")] = None,
+    workload: Annotated[str | None, option(_LOAD, "A built-in one, such as mixed.")] = None,
+    ttft: Annotated[float | None, option(_TARGETS, "Such as 400ms.", parse_ttft)] = None,
+    tpot: Annotated[float | None, option(_TARGETS, "Such as 40ms.", parse_tpot)] = None,
     long_threshold: Annotated[
-        int | None, _option(_TARGETS, "The shortest prompt of the long pool.", parse_count)
+        int | None, option(_TARGETS, "The shortest prompt of the long pool.", parse_count)
     ] = None,
-    long_ttft: Annotated[float | None, _option(_TARGETS, "For the long pool.", parse_ttft)] = None,
-    long_tpot: Annotated[float | None, _option(_TARGETS, "For the long pool.", parse_tpot)] = None,
+    long_ttft: Annotated[float | None, option(_TARGETS, "For the long pool.", parse_ttft)] = None,
+    long_tpot: Annotated[float | None, option(_TARGETS, "For the long pool.", parse_tpot)] = None,
     burst_margin: Annotated[
-        float, _option(_TARGETS, "Capacity kept free for bursts.", parse_share, least=0)
+        float, option(_TARGETS, "Capacity kept free for bursts.", parse_share, least=0)
     ] = Headroom().burst_margin,
     spare: Annotated[
-        int, _option(_TARGETS, "Replicas that may be down.", parse_count, least=0)
+        int, option(_TARGETS, "Replicas that may be down.", parse_count, least=0)
     ] = Headroom().spare,
-    tp: Annotated[int | None, _option(_ENGINE, "Only this tensor split.", parse_count)] = None,
-    pp: Annotated[int | None, _option(_ENGINE, "Only this many stages.", parse_count)] = None,
-    ep: Annotated[int | None, _option(_ENGINE, "Only this expert split.", parse_count)] = None,
+    tp: Annotated[int | None, option(_ENGINE, "Only this tensor split.", parse_count)] = None,
+    pp: Annotated[int | None, option(_ENGINE, "Only this many stages.", parse_count)] = None,
+    ep: Annotated[int | None, option(_ENGINE, "Only this expert split.", parse_count)] = None,
     max_num_seqs: Annotated[
-        int | None, _option(_ENGINE, "Default: vLLM's for the GPU.", parse_count)
+        int | None, option(_ENGINE, "Default: vLLM's for the GPU.", parse_count)
     ] = None,
     max_num_batched_tokens: Annotated[
-        int | None, _option(_ENGINE, "Default: vLLM's for the GPU.", parse_count)
+        int | None, option(_ENGINE, "Default: vLLM's for the GPU.", parse_count)
     ] = None,
     max_model_len: Annotated[
-        int | None, _option(_ENGINE, "Default: the longest request.", parse_count)
+        int | None, option(_ENGINE, "Default: the longest request.", parse_count)
     ] = None,
     gpu_memory_utilization: Annotated[
-        float, _option(_ENGINE, "The part of a GPU that vLLM takes.", parse_share)
+        float, option(_ENGINE, "The part of a GPU that vLLM takes.", parse_share)
     ] = DEFAULT_GPU_MEMORY_UTILIZATION,
     simulate: Annotated[
         bool,
         typer.Option("--simulate", help="Check the pick under bursts.", rich_help_panel=_OUTPUT),
     ] = False,
     write_config: Annotated[
-        Path | None, _option(_OUTPUT, "Write a starting configuration to this new file.")
+        Path | None, option(_OUTPUT, "Write a starting configuration to this new file.")
     ] = None,
-    html: Annotated[Path | None, _option(_OUTPUT, "Write a report with charts.")] = None,
+    html: Annotated[Path | None, option(_OUTPUT, "Write a report with charts.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON.", rich_help_panel=_OUTPUT)
     ] = False,

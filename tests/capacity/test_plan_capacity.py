@@ -179,11 +179,11 @@ def test_only_mixed_traffic_gets_two_pools():
 
 def test_the_simulator_fails_a_pick_with_no_margin_and_passes_a_roomy_one():
     slo = Slo(ttft_s=1.0, tpot_s=0.04)
-    full_rps = capacity(Shape.fixed(4096, 32), slo).rate_rps
-    (tight,) = pools_for(fixed_load(0.99 * full_rps, 4096, 32), slo=slo)
+    full_rps = capacity(Shape.fixed(4096, 128), slo).rate_rps
+    (tight,) = pools_for(fixed_load(0.99 * full_rps, 4096, 128), slo=slo)
     check = check_pool(tight)
     assert not check.passed
     assert check.replicas_needed > tight.fleet.replicas
 
-    (roomy,) = pools_for(fixed_load(0.2 * full_rps, 4096, 32), slo=slo)
+    (roomy,) = pools_for(fixed_load(0.2 * full_rps, 4096, 128), slo=slo)
     assert check_pool(roomy).passed
