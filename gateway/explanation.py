@@ -22,7 +22,8 @@ def explain_request(policy: Policy, request: Request, sized_by: str, cached: int
         return not model or not policy.pools[pool].models or model in policy.pools[pool].models
 
     found = find_route(policy, request, serves, lambda pools: cached if pools else 0)
-    total_weight = sum(found.pools.values())
+    # Pools with a weight of zero stand by, and share alike when no other has the model.
+    weights = found.pools if any(found.pools.values()) else dict.fromkeys(found.pools, 1.0)
     facts: dict[str, Any] = {
         "path": request.path,
         "model": request.model,
@@ -35,7 +36,7 @@ def explain_request(policy: Policy, request: Request, sized_by: str, cached: int
         "skipped": [{"route": name, "reason": reason} for name, reason in found.skipped],
         "refusal": found.outcome,
         "route": found.route and found.route.name,
-        "pools": {name: weight / total_weight for name, weight in found.pools.items()},
+        "pools": {name: weight / sum(weights.values()) for name, weight in weights.items()},
         "borrow": list(found.borrow),
         "model_assumed": bool(found.model)
         and any(not policy.pools[name].models for name in found.pools),

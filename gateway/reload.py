@@ -12,7 +12,9 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from gateway.config.child import load_in_child
 from gateway.config.load import load_settings
 from gateway.config.problems import ConfigError
 from gateway.config.settings import Settings
@@ -21,8 +23,18 @@ from gateway.config.truncation import lost_only_its_end, why_cut_short
 POLL_INTERVAL_S = 0.25
 # A file that has only lost its end may still be being written, so it must stay so for this long.
 SHORTENED_POLLS = 8
+# Files within this size, together, take some milliseconds to read. Larger ones get a process.
+THREAD_BYTES = 8 * 1024
 
-_Stamps = dict[str, tuple[int, ...] | None]
+
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+_Stamps = dict[str, _Stamp | None]
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +91,7 @@ class Reloader:
         self._tried = stamps
         old = self._settings
         try:
-            new = await asyncio.to_thread(self._load)
+            new = await asyncio.to_thread(self._load, stamps)
             if new.sources == old.sources and not asked and not self._refused:
                 return
             patience = SHORTENED_POLLS if lost_only_its_end(old, new) and not asked else 0
@@ -104,8 +116,10 @@ class Reloader:
             log.warning("a restart is needed to change %s", ", ".join(needs_restart))
         self._on_result(None, needs_restart)
 
-    def _load(self) -> Settings:
-        new = load_settings(self._path, overrides=self._settings.overrides)
+    def _load(self, stamps: _Stamps) -> Settings:
+        size = sum(stamp.size for stamp in stamps.values() if stamp)
+        load = load_settings if size <= THREAD_BYTES else load_in_child
+        new = load(self._path, overrides=self._settings.overrides)
         if reason := why_cut_short(self._settings, new):
             raise ConfigError(f"{self._path}: {reason}")
         return new
@@ -137,7 +151,9 @@ def _stamps(names: Iterable[str]) -> _Stamps:
         except (OSError, ValueError):
             stamps[name] = None
         else:
-            stamps[name] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            stamps[name] = _Stamp(
+                status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            )
     return stamps
 
 

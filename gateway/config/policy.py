@@ -33,11 +33,15 @@ def build_policy(file: ConfigFile, report: Report) -> Policy:
     _check_backends(file, report)
     sections = file.routes or _default_routes(file.pools, report)
     routes = [_route(section, index, file, report) for index, section in enumerate(sections)]
+    tenants = _tenants(file, dict.fromkeys(route.name for route in routes), report)
+    for index, section in enumerate(sections):
+        where = ("routes", index, "match", "tenants")
+        _check_known("tenant", section.match.tenants, tenants, where, report)
     _check_unique("routes", [route.name for route in routes], report)
     return Policy(
         pools=pools,
         routes=_with_default_shares(routes, sections, report),
-        tenants=_tenants(file, [route.name for route in routes], report),
+        tenants=tenants,
         aliases=_aliases(file, report),
         mode=file.mode,
         max_queued=file.limits.max_queued,
@@ -172,7 +176,7 @@ def _route_pools(
                 report.error((*where, "split", name), "needs a weight")
         if not any(section.split.values()):
             report.error((*where, "split"), "at least one weight must be above zero")
-        return {name: weight for name, weight in section.split.items() if weight}
+        return {name: weight or 0.0 for name, weight in section.split.items()}
     if section.pool:
         if pools and section.pool not in pools:
             report.error((*where, "pool"), no_such("pool", section.pool, pools))
@@ -190,9 +194,6 @@ def _match(section: MatchSection, where: Where, file: ConfigFile, report: Report
             report.error((*where, f"min_{kind}"), f"{least} is above max_{kind} ({most})")
         return Bounds(least, most)
 
-    if section.tenants:
-        tenants = given(tenant.name for tenant in file.tenants or ())
-        _check_known("tenant", section.tenants, tenants, (*where, "tenants"), report)
     paths = [*APIS, *given(file.extra_paths)]
     _check_known("path", section.paths, paths, (*where, "paths"), report)
     headers = {}
@@ -240,7 +241,7 @@ def _with_default_shares(
     )
 
 
-def _tenants(file: ConfigFile, routes: list[str], report: Report) -> dict[str, Tenant]:
+def _tenants(file: ConfigFile, routes: Collection[str], report: Report) -> dict[str, Tenant]:
     sections = file.tenants or []
     _check_unique("tenants", [section.name for section in sections], report)
     tenants = {}

@@ -177,6 +177,24 @@ async def test_a_waiting_request_starts_on_a_backend_that_a_reload_adds(
     assert (busy.count(CHAT), added.count(CHAT)) == (1, 1)
 
 
+async def test_a_reload_that_replaces_every_backend_drops_nothing(
+    start_replica, start_from_file, http
+):
+    old, new = await start_replica(), await start_replica()
+    gateway = await start_from_file(config(old, slots=1))
+    old.freeze()
+    running = send(http, gateway, 1)
+    await wait_until(lambda: old.sequences == 1)
+    waiting = send(http, gateway, 1)
+    await until_gauge(http, gateway, "weir_queue_depth", 1)
+    cards = (await http.get(f"{new.url}/v1/models")).content
+    new.override("/v1/models", body=cards, delay_s=0.2)  # so that some arrive before it is known
+    await gateway.reload(config(new, slots=1).replace("  p:", "  next:"))
+    assert await all_are_whole(waiting + send(http, gateway, 2))
+    old.thaw()
+    assert await all_are_whole(running)
+
+
 async def test_a_reload_rotates_a_key_without_refilling_its_quota(
     start_replica, start_from_file, http
 ):

@@ -189,6 +189,16 @@ def test_tenants_can_be_removed_on_purpose(path, ending):
     assert why_cut_short(old, load_settings(path)) is None
 
 
+async def test_a_large_file_is_read_by_another_process(watch, path, monkeypatch):
+    watched = watch(path, overrides={"mode": "observe"})
+    monkeypatch.delattr(reload, "load_settings")
+    tenants = "".join(f"  - {{name: t{n}, keys: sk-{n}}}\n" for n in range(1000))
+    assert await watched.write(CONFIG + tenants) == (None, [])
+    assert watched.settings == load_settings(path, overrides={"mode": "observe"})
+    error, _ = await watched.write(CONFIG + tenants + "  - {name: t7, keys: k}\n")
+    assert error == f"{path}:1013: tenants[1001].name: 't7' is already the name of tenants[8]"
+
+
 async def test_the_event_loop_runs_while_a_file_is_read(watch, path, monkeypatch):
     watched = watch(path)
     reading, loop_ran = threading.Event(), threading.Event()
