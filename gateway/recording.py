@@ -16,7 +16,6 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
-from types import MappingProxyType
 
 import msgspec
 
@@ -43,9 +42,7 @@ DIGITS = 4  # times are kept to a tenth of a millisecond
 
 
 class Recorder:
-    def __init__(
-        self, settings: Recording, backends: Mapping[str, Backend] = MappingProxyType({})
-    ) -> None:
+    def __init__(self, settings: Recording, backends: Mapping[str, Backend]) -> None:
         """`backends` is the controller's own, live table. Raises OSError if it cannot write."""
         self.dropped_total = 0
         self._settings = settings

@@ -8,7 +8,7 @@ from admission.policy import Slo
 from capacity.report import Block, Heading, Table, Text
 from capacity.scoring import Percentiles, Scorecard, SizeBand
 from capacity.simulation.contest import Entrant, Finisher
-from capacity.simulation.search import describe
+from capacity.simulation.search import FIXED_RIVALS, describe
 from capacity.units import format_duration
 
 JSON_VERSION = 1
@@ -58,8 +58,9 @@ def _overview(finishers: Sequence[Finisher]) -> Table:
 
 
 def _verdict(finishers: Sequence[Finisher]) -> Iterator[Text]:
+    """A ratio to an untuned rival would only say that it collapsed, so none is given."""
     policies = [each for each in finishers if each.rival is None]
-    rivals = [each for each in finishers if each.rival is not None]
+    rivals = [each for each in finishers if each.rival and each.name not in FIXED_RIVALS]
     pairs = [(policies[1], policies[0])] if len(policies) > 1 else []
     if policies and rivals:
         pairs.append((policies[0], max(rivals, key=lambda each: each.total.in_target)))

@@ -99,7 +99,7 @@ class _Search:
                 continue
             if max(strides) > 1:
                 strides = [max(1, stride // 2) for stride in strides]
-            elif not self._move(strides, axes=2) and (near or not self._scan()):
+            elif not self._move(strides, axes=2) and not self._scan():
                 break
         assert self._run is not None
         return self._rival(self._point), self._run
@@ -129,15 +129,16 @@ class _Search:
         return False
 
     def _scan(self) -> bool:
-        """Look past a local best: along each ladder, near by on the first and all of the others."""
+        """Look past a local best, for the neighbours of a noisy score can all be worse by luck."""
         start = self._point
-        for axis, size in enumerate(self._sizes):
-            rungs = [*range(0, size, max(1, size // SCAN_POINTS)), size - 1]
-            if axis == 0:
-                around = range(start[0] - SCAN_POINTS // 2, start[0] + SCAN_POINTS // 2 + 1)
-                rungs = [rung for rung in around if 0 <= rung < size]
-            for rung in rungs:
+        for axis, size in list(enumerate(self._sizes))[1:]:
+            for rung in range(0, size, max(1, size // SCAN_POINTS)):
                 self._try((*start[:axis], rung, *start[axis + 1 :]))
+        # The first ladder near by, with the last as it is and at each of its ends.
+        reach = SCAN_POINTS // 2
+        for rung in range(max(0, start[0] - reach), min(start[0] + reach + 1, self._sizes[0])):
+            for last in start[-1], 0, self._sizes[-1] - 1:
+                self._try((rung, *start[1:-1], last))
         return self._point != start
 
     def _try(self, point: Point) -> bool:

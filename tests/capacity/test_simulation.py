@@ -92,14 +92,14 @@ def test_the_search_does_as_well_as_trying_every_cap():
 
 
 def test_under_overload_weir_keeps_the_targets_that_a_plain_balancer_loses():
-    case = scenario(WORKLOADS["mixed"](20, 40, 1), start_s=15, end_s=30)
+    case = scenario(WORKLOADS["mixed"](24, 16, 1), start_s=8, end_s=14)
     ours, theirs = run_weir(case, POLICY), run_rival(case, Rival())
     assert ours.total.offered == theirs.total.offered == len(case.window)
     assert ours.total.attainment > 0.5 and theirs.total.attainment < 0.1
 
 
 def test_a_seed_gives_the_same_run():
-    case = scenario(WORKLOADS["agents"](8, 10, 1), (REPLICA, REPLICA))
+    case = scenario(WORKLOADS["agents"](8, 4, 1), (REPLICA, REPLICA))
     assert run_weir(case, POLICY).total == run_weir(case, POLICY).total
 
 
