@@ -12,7 +12,7 @@ from admission.pacing import AIM, Pacer
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
 from admission.prefill import PrefillBacklog
 from admission.projection import NOTHING, Cohort, Outlook
-from admission.request import Bound, Ticket, Usage
+from admission.request import Bound, Gate, Ticket, Usage
 from admission.signals import BackendInfo, EngineLoad
 from admission.speed import Speed, Work
 
@@ -32,6 +32,8 @@ class Share(NamedTuple):
     fraction: float  # of its KV, prefill backlog and prefill time
     slots: int
     peer_sequences: int = 0  # what the other gateways run there, which is not bypass traffic
+    peer_kv_tokens: float = 0.0
+    peer_tpot_s: float | None = None  # the strictest target among their requests
 
 
 class Backend:
@@ -99,6 +101,14 @@ class Backend:
         self.refusals.clear()
         self._outlook = None
 
+    def _changed(self, *, freed: bool) -> None:
+        """A new claim overturns no refusal, and a release only those for lack of room."""
+        self.recheck_at = -math.inf
+        self._outlook = None
+        if freed and self.refusals:
+            refusals = self.refusals.items() if self.claims else ()
+            self.refusals = {job: kept for job, kept in refusals if kept[0].gate is Gate.TPOT}
+
     # What the ledger holds.
 
     @property
@@ -134,8 +144,13 @@ class Backend:
         peers = self.share.peer_sequences if self.share else 0
         return max(0.0, self.evidence.correction.foreign_sequences - peers)
 
+    @property
+    def whole_slots(self) -> int:
+        """For all gateways together."""
+        return min(self.configured_slots, self.evidence.engine_slots or self.configured_slots)
+
     def slots_limit(self, now: float) -> int:
-        limit = min(self.configured_slots, self.evidence.engine_slots or self.configured_slots)
+        limit = self.whole_slots
         if self.share:
             limit = min(limit, self.share.slots)
         ramp = (now - self.recovered_at) / _RAMP_UP_S
@@ -184,6 +199,10 @@ class Backend:
     @property
     def least_tpot_s(self) -> float:
         return LEAST_TPOT_STEPS * self.speed.step_s(1, 1000)
+
+    @property
+    def own_tpot_s(self) -> float | None:
+        return min(self._targets, default=None)
 
     def tpot_in_force_s(self, newcomer_s: float | None = None) -> float | None:
         strictest_s = min(self._targets, default=newcomer_s)
@@ -317,7 +336,7 @@ class Backend:
         claim.cached_prefix = self.affinity and bool(request.prefix)
         if claim.cached_prefix:
             self.cache.hold(request)
-        self.recheck()
+        self._changed(freed=False)
 
     def _count(self, claim: Claim, sign: int) -> None:
         self.sequences += sign * claim.sequences
@@ -416,4 +435,4 @@ class Backend:
             self._decoding_context_tokens = self._first_steps = 0.0
         self.evidence.released_sequences += claim.sequences
         self.evidence.discounted_tokens *= self.kv_tokens / max(kv_before, 1.0)
-        self.recheck()
+        self._changed(freed=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from random import Random
 
 from admission import intake, placement
-from admission.backend import Backend
+from admission.backend import Backend, Share
 from admission.claim import Claim, Job
 from admission.dispatch import Dispatch
 from admission.policy import Mode, Policy, Route
@@ -100,6 +100,10 @@ class Controller:
 
     def add_backend(self, name: str, pool: str, now: float) -> Backend:
         return self._roster.add(name, pool, now)
+
+    def start_backends_with(self, share: Share) -> None:
+        """Among several gateways, a new backend is not ours to fill until a share is agreed."""
+        self._roster.first_share = share
 
     def remove_backend(self, backend: Backend, now: float) -> None:
         self._roster.remove(backend)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from admission.affinity import FLEET_BLOCKS
-from admission.backend import Backend
+from admission.backend import Backend, Share
 from admission.policy import Policy, Pool
 from admission.pool import PoolState
 from admission.request import Request
@@ -14,6 +14,7 @@ class Roster:
     def __init__(self) -> None:
         self.pools: dict[str, PoolState] = {}
         self.backends: dict[str, Backend] = {}
+        self.first_share: Share | None = None
 
     def configure(self, policy: Policy, now: float) -> None:
         for name in self.pools.keys() - policy.pools.keys():
@@ -38,6 +39,7 @@ class Roster:
         backend = self.backends.get(name)
         if backend is None:
             backend = self.backends[name] = Backend(name, pool.pool, now)
+            backend.share = self.first_share
             if peer := next((b for b in pool.backends if b.speed.settled), None):
                 backend.speed.adopt(peer.speed.export())
             self._share_out_index()

@@ -152,7 +152,7 @@ class Rebalancer:
             self._lost_at = now
         if now - self._lost_at < SETTLE_S:
             return
-        members = 1 + len(self.peers)
+        members = 1 + sum(bool(peer.claims.stakes) for peer in self.peers.values())
         for name, position in self._positions.items():
             if not all(self.parts[name]):
                 self.parts[name] = Part(max(1, position.backend_slots // members), 1 / members)

@@ -1,0 +1,97 @@
+"""Tenant quotas across several gateways.
+
+Quotas are not divided. Each gateway keeps whole buckets and drains them by what the others report
+spending, so a tenant may use any split of gateways. What it overspends between two reports becomes
+a debt. While no reports come, each gateway takes the others to be spending as much as itself.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from admission.quota import Bucket, Quota
+
+
+class Spent(NamedTuple):
+    total: float  # through this gateway since it started, net of refunds
+    used: float  # of the minute's allowance, through all gateways
+
+
+class Spending(NamedTuple):
+    """One tenant, as one gateway reports it."""
+
+    open_requests: int
+    requests: Spent
+    tokens: Spent
+
+
+Spendings = Mapping[str, Spending]  # by tenant
+
+
+def spendings(quotas: Mapping[str, Quota], now: float) -> Spendings:
+    """Of the tenants that have something to their name."""
+    found = {}
+    for name, quota in quotas.items():
+        requests, tokens = quota.requests, quota.tokens
+        open_requests = quota.waiting + quota.running if quota.tenant.max_concurrency else 0
+        requests_used, tokens_used = requests.used(now), tokens.used(now)
+        if open_requests or requests_used or tokens_used:
+            found[name] = Spending(
+                open_requests,
+                Spent(requests.spent_total, requests_used),
+                Spent(tokens.spent_total, tokens_used),
+            )
+    return found
+
+
+class SharedQuotas:
+    def __init__(self) -> None:
+        self._applied: dict[str, dict[str, Spending]] = {}  # by peer, then tenant
+        self._own_totals: dict[Bucket, float] | None = None  # kept only while out of contact
+        self._in_step = False  # we have followed the peers' totals without a break
+
+    def apply(
+        self,
+        quotas: Mapping[str, Quota],
+        peers: Mapping[str, Spendings],
+        gone: Collection[str],
+        now: float,
+    ) -> None:
+        """`peers` holds each one's latest report. Those that are `gone` are in it for the last time."""
+        for quota in quotas.values():
+            quota.elsewhere = 0
+        for peer, tenants in peers.items():
+            applied = self._applied.setdefault(peer, {})
+            for name, spending in tenants.items():
+                if (quota := quotas.get(name)) is None:
+                    continue
+                quota.elsewhere += 0 if peer in gone else spending.open_requests
+                before = applied.get(name, _NO_SPENDING)
+                if spending != before:
+                    self._drain(quota.requests, before.requests, spending.requests, now)
+                    self._drain(quota.tokens, before.tokens, spending.tokens, now)
+                    applied[name] = spending
+        for peer in gone:
+            self._applied.pop(peer, None)
+        self._in_step, self._own_totals = True, None
+
+    def _drain(self, bucket: Bucket, before: Spent, spent: Spent, now: float) -> None:
+        if self._in_step:
+            # A total first seen may be hours old, but no more of it counts than the peer holds.
+            bucket.drain(min(spent.total - before.total, spent.used), now)
+        else:
+            bucket.drain(max(0.0, spent.used - bucket.used(now)), now)
+
+    def carry_on(self, quotas: Mapping[str, Quota], gateways: int, now: float) -> None:
+        """With no word from the others, allow each tenant an equal part of its quota here."""
+        before, self._own_totals = self._own_totals or {}, {}
+        self._in_step = False
+        for quota in quotas.values():
+            if limit := quota.tenant.max_concurrency:
+                quota.elsewhere = limit - max(1, limit // gateways)
+            for bucket in (quota.requests, quota.tokens):
+                spent = bucket.spent_total - before.get(bucket, bucket.spent_total)
+                bucket.drain(spent * (gateways - 1), now)
+                self._own_totals[bucket] = bucket.spent_total
+
+
+_NO_SPENDING = Spending(0, Spent(0.0, 0.0), Spent(0.0, 0.0))

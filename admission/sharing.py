@@ -1,0 +1,178 @@
+"""One controller among several: what it tells the others, and what it makes of their reports.
+
+`shares` decides who may use how much of each backend. This feeds it, and puts its answer in force.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from admission import gates
+from admission.backend import Backend, Share
+from admission.controller import Controller
+from admission.request import Ticket
+from admission.shared_quotas import SharedQuotas, Spendings, spendings
+from admission.shares import NOTHING, Claims, Part, Position, Rebalancer
+
+# A backlog counts as the demand that would clear it in this long.
+_BACKLOG_HORIZON_S = 2.0
+_MAX_HINTS = 1024  # kept between two rounds; some thousands of requests a second
+
+
+class Load(NamedTuple):
+    """What one gateway runs on one backend."""
+
+    sequences: int
+    kv_tokens: float
+    tpot_s: float | None  # the strictest target among them
+
+
+class Hint(NamedTuple):
+    """A prompt that went to a backend, and so will be in its cache."""
+
+    backend: str
+    prefix: tuple[int, ...]
+    prefix_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    claims: Claims
+    loads: Mapping[str, Load] = field(default_factory=dict)  # by backend
+    tenants: Spendings = field(default_factory=dict)
+    running: int = 0
+    waiting: int = 0
+    left: bool = False  # it has shut down. This last report claims nothing, and lapses as any does
+
+
+@dataclass(frozen=True, slots=True)
+class Learned:
+    speeds: dict[str, list[float]]  # by backend
+    lengths: dict[str, list[float]]  # by route
+
+
+class Sharing:
+    """A round is `report`, the exchange, then `hear` or `lose_contact`. Dispatch after it."""
+
+    def __init__(self, controller: Controller, name: str) -> None:
+        self.rebalancer = Rebalancer(name)
+        self.peers: dict[str, Report] = {}
+        self._controller = controller
+        self._hints: deque[Hint] = deque(maxlen=_MAX_HINTS)
+        self._quotas = SharedQuotas()
+        self._inherited_speeds: set[str] = set()
+        controller.start_backends_with(Share(NOTHING.fraction, NOTHING.slots))
+        controller.on_lease = self._note_lease
+        self._enforce()
+
+    @property
+    def live_peers(self) -> dict[str, Report]:
+        return {name: report for name, report in self.peers.items() if not report.left}
+
+    def report(self, now: float) -> Report:
+        controller = self._controller
+        backends = controller.backends.values()
+        demands = self._pool_demands(now)
+        positions = {b.name: _position(b, demands.get(b.pool, 0.0), now) for b in backends}
+        claims = self.rebalancer.propose(positions)
+        self._enforce()
+        return Report(
+            claims,
+            {b.name: Load(b.sequences, b.kv_tokens, b.own_tpot_s) for b in backends if b.claims},
+            spendings(controller.tenants, now),
+            sum(route.running for route in controller.routes.values()),
+            sum(route.waiting for route in controller.routes.values()),
+        )
+
+    def hear(self, reports: Mapping[str, Report], remembered: bool, now: float) -> list[str]:
+        """Take in the others' reports. Returns the peers that are gone, to be struck out."""
+        heard = {name: report.claims for name, report in reports.items()}
+        gone = self.rebalancer.settle(heard, remembered, now)
+        for name, report in reports.items():
+            known = self.peers.get(name)
+            if known is None or report.claims.round > known.claims.round:
+                self.peers[name] = report
+        tenants = {name: report.tenants for name, report in self.peers.items()}
+        self._quotas.apply(self._controller.tenants, tenants, gone, now)
+        for name in gone:
+            self.peers.pop(name, None)
+        self._enforce()
+        return gone
+
+    def lose_contact(self, now: float) -> None:
+        self.rebalancer.lose_contact(now)
+        self._quotas.carry_on(self._controller.tenants, 1 + len(self.live_peers), now)
+        self._enforce()
+
+    def take_hints(self) -> list[Hint]:
+        hints = list(self._hints)
+        self._hints.clear()
+        return hints
+
+    def apply_hints(self, hints: Iterable[Hint]) -> None:
+        for name, prefix, prefix_tokens in hints:
+            backend = self._controller.backends.get(name)
+            if backend is not None and backend.affinity:
+                backend.cache.remember(prefix, prefix_tokens)
+
+    def learned(self) -> Learned:
+        """What this gateway has learned, and for the rest what it was told, so none is lost."""
+        speeds, lengths = {}, {}
+        for name, backend in self._controller.backends.items():
+            if backend.speed.settled or name in self._inherited_speeds:
+                speeds[name] = backend.speed.export()
+        for name, route in self._controller.routes.items():
+            if route.lengths.settled:
+                lengths[name] = route.lengths.export()
+        return Learned(speeds, lengths)
+
+    def adopt(self, learned: Learned) -> None:
+        """Only where this gateway has not yet learned enough itself."""
+        self._inherited_speeds = set(learned.speeds)
+        for name, backend in self._controller.backends.items():
+            if name in learned.speeds and not backend.speed.settled:
+                backend.speed.adopt(learned.speeds[name])
+        for name, route in self._controller.routes.items():
+            if name in learned.lengths and not route.lengths.settled:
+                route.lengths.adopt(learned.lengths[name])
+
+    def _note_lease(self, ticket: Ticket) -> None:
+        request, lease = ticket.request, ticket.lease
+        if request.prefix and lease is not None and lease.backend.affinity:
+            self._hints.append(Hint(lease.backend.name, request.prefix, request.prefix_tokens))
+
+    def _pool_demands(self, now: float) -> dict[str, float]:
+        """For each pool, what this gateway's arrivals and its queue ask of each backend."""
+        demands = {}
+        for name, pool in self._controller.pools.items():
+            if pool.usable:
+                slots = sum(backend.whole_slots for backend in pool.usable)
+                replicas = pool.demand_replicas(now) + pool.queue.work_s / _BACKLOG_HORIZON_S
+                demands[name] = replicas / len(pool.usable) + pool.queue.waiting / slots
+        return demands
+
+    def _enforce(self) -> None:
+        for name, backend in self._controller.backends.items():
+            part = self.rebalancer.parts.get(name, NOTHING)
+            loads = [peer.loads[name] for peer in self.peers.values() if name in peer.loads]
+            share = Share(
+                part.fraction,
+                part.slots,
+                sum(load.sequences for load in loads),
+                sum(load.kv_tokens for load in loads),
+                min((load.tpot_s for load in loads if load.tpot_s), default=None),
+            )
+            if share != backend.share:
+                backend.share = share
+                backend.recheck()
+
+
+def _position(backend: Backend, pool_demand: float, now: float) -> Position:
+    slots = backend.whole_slots
+    kv_used = 0.0
+    if backend.claims and backend.kv_capacity:
+        backend.advance(now)
+        kv_used = min(1.0, gates.kv_peak_tokens(backend) / backend.kv_capacity)
+    demand = max(pool_demand, kv_used, backend.sequences / slots) if backend.usable else 0.0
+    return Position(slots, Part(backend.sequences, kv_used), demand)

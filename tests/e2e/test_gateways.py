@@ -1,0 +1,290 @@
+"""Several gateways on one fleet, through a real redis-server."""
+
+import asyncio
+import signal
+
+import pytest
+import redis.asyncio as redis
+import trustme
+
+from admission.policy import Mode
+from tests.harness import chat, metric, wait_until
+from tests.redis_server import RedisServer
+
+CHAT = "/v1/chat/completions"
+TENANT = "tenants: [{name: app, default: true, %s}]"
+
+
+@pytest.fixture(autouse=True)
+def quick_rounds(monkeypatch):
+    monkeypatch.setattr("backends.cluster.member.ROUND_S", 0.02)
+    monkeypatch.setattr("backends.cluster.member.LEARNED_ROUNDS", 5)
+    monkeypatch.setattr("admission.shares.SETTLE_S", 0.2)
+
+
+@pytest.fixture
+def start_redis(cleanup, tmp_path):
+    async def start(*options, **flags):
+        server = RedisServer(tmp_path, *options, **flags)
+        cleanup.push_async_callback(server.kill)
+        await server.start()
+        return server
+
+    return start
+
+
+@pytest.fixture
+def join(start_gateway):
+    async def start(redis_setting, *replicas, slots=6, more=""):
+        urls = ", ".join(replica.url for replica in replicas)
+        gateway = await start_gateway(
+            f"""
+            redis: {redis_setting}
+            pools:
+              main: {{backends: [{urls}], max_num_seqs: {slots}}}
+            {more}
+            """
+        )
+        await gateway.services.started.wait()
+        return gateway
+
+    return start
+
+
+def shares(*gateways):
+    return [sum(b.share.slots for b in g.controller.backends.values()) for g in gateways]
+
+
+def connected(*gateways):
+    return [gateway.cluster.status().connected for gateway in gateways]
+
+
+def send(http, gateway, count, **fields):
+    posts = (http.post(gateway.url + CHAT, json=chat(**fields)) for _ in range(count))
+    return asyncio.gather(*posts)
+
+
+def statuses(replies):
+    return sorted(reply.status_code for reply in replies)
+
+
+@pytest.mark.parametrize("split", [(12, 12, 12), (30, 3, 3), (36, 0, 0)])
+async def test_the_slot_limit_holds_across_gateways_whatever_the_split(
+    start_redis, start_replica, join, http, split
+):
+    server, replica = await start_redis(), await start_replica()
+    gateways = await asyncio.gather(*(join(server.url, replica, slots=12) for _ in split))
+    replica.freeze()
+    bursts = [send(http, gateway, count) for gateway, count in zip(gateways, split, strict=True)]
+    await wait_until(lambda: replica.sequences >= 12 - split.count(0))
+    replica.thaw()
+    for replies in await asyncio.gather(*bursts):
+        assert set(statuses(replies)) <= {200}
+    assert replica.peak_sequences <= 12
+
+
+async def test_a_newcomer_gets_slots_only_as_their_requests_end(
+    start_redis, start_replica, start_gateway, join, http
+):
+    server, replica = await start_redis(), await start_replica()
+    first = await join(server.url, replica)
+    replica.freeze()
+    held = send(http, first, 6)
+    await wait_until(lambda: replica.sequences == 6)
+    joining = asyncio.ensure_future(join(server.url, replica))
+    await wait_until(lambda: shares(first) < [6])
+    assert not joining.done()
+
+    replica.thaw()
+    second = await joining
+    assert statuses(await held + await send(http, second, 6)) == [200] * 12
+    assert replica.peak_sequences == 6
+
+
+async def test_a_share_returns_when_its_gateway_leaves_or_crashes(
+    start_redis, start_replica, join, monkeypatch
+):
+    server, replica = await start_redis(), await start_replica()
+    staying, leaving, crashing = await asyncio.gather(*(join(server.url, replica) for _ in "abc"))
+    monkeypatch.setattr("admission.shares.PEER_LIFE_S", 3600)
+    await wait_until(lambda: shares(staying, leaving, crashing) == [2, 2, 2])
+    await leaving.stop()
+    await wait_until(lambda: shares(staying, crashing) == [3, 3])
+
+    monkeypatch.setattr("admission.shares.PEER_LIFE_S", 0.3)
+    crashing.cluster._task.cancel()
+    await wait_until(lambda: shares(staying) == [6])
+    assert [gateway.own for gateway in staying.cluster.status().gateways] == [True]
+
+
+@pytest.mark.parametrize("fault", ["comes back empty", "freezes"])
+async def test_without_redis_each_keeps_its_share_says_so_and_rejoins(
+    start_redis, start_replica, join, http, fault
+):
+    server, replica = await start_redis(), await start_replica()
+    pair = await asyncio.gather(join(server.url, replica), join(server.url, replica))
+    await wait_until(lambda: shares(*pair) == [3, 3])
+    if fault == "freezes":
+        server.send_signal(signal.SIGSTOP)
+    else:
+        await server.kill()
+    await wait_until(lambda: connected(*pair) == [False, False])
+
+    page = (await http.get(pair[0].admin_url + "/metrics")).text
+    assert (metric(page, "weir_redis_connected"), metric(page, "weir_gateways")) == (0, 2)
+    replica.freeze()
+    bursts = [send(http, gateway, 8) for gateway in pair]
+    await wait_until(lambda: replica.sequences == 6)
+    pair[0].fleet.drain(replica.url, True)
+    pair[0].fleet.drain(replica.url, False)
+    pair[0].controller.set_mode(Mode.ENFORCE, 0.0)
+
+    if fault == "freezes":
+        server.send_signal(signal.SIGCONT)
+    else:
+        await server.start()
+    await wait_until(lambda: pair[1].controller.mode_override is Mode.ENFORCE)
+    replica.thaw()
+    assert [statuses(await burst) for burst in bursts] == [[200] * 8] * 2
+    assert replica.peak_sequences == 6
+    await wait_until(lambda: all(connected(*pair)))
+
+
+async def test_a_gateway_that_starts_without_redis_serves_and_joins_later(
+    start_redis, start_replica, join, http
+):
+    server, replica = await start_redis(), await start_replica()
+    await server.kill()
+    gateway = await join(server.url, replica)
+    assert statuses(await send(http, gateway, 1)) == [200]
+    assert gateway.cluster.status().error
+    await server.start()
+    await wait_until(lambda: connected(gateway) == [True])
+
+
+async def test_drains_and_the_mode_hold_everywhere_and_outlast_an_empty_redis(
+    start_redis, start_replica, join, http
+):
+    server, drained, other = await start_redis(), await start_replica(), await start_replica()
+    first = await join(server.url, drained, other)
+    await http.post(first.admin_url + "/api/drain", json={"backend": drained.url})
+    await http.post(first.admin_url + "/api/mode", json={"mode": "observe"})
+    async with redis.Redis.from_url(server.url) as client:
+        await wait_until(lambda: client.hexists("weir:v1:orders", "mode"))
+        await client.flushall()
+        second = await join(server.url, drained, other)
+        await wait_until(lambda: second.controller.mode_override is Mode.OBSERVE)
+        assert statuses(await send(http, second, 4, text="word " * 600)) == [200] * 4
+        assert drained.count(CHAT) == 0
+
+        await http.post(second.admin_url + "/api/undrain", json={"backend": drained.url})
+        await wait_until(lambda: not first.fleet.drained)
+        await wait_until(lambda: client.exists("weir:v1:hints"))
+        keys = await client.keys()
+        assert all(key.startswith(b"weir:v1:") for key in keys)
+        assert min([await client.ttl(key) for key in keys]) > 0
+
+
+async def test_a_tenants_rate_is_spent_once_and_a_newcomer_knows_it(
+    start_redis, start_replica, join, http
+):
+    server, replica = await start_redis(), await start_replica()
+    quota = TENANT % "requests_per_minute: 2"
+    first, second = await asyncio.gather(*(join(server.url, replica, more=quota) for _ in "ab"))
+    assert statuses(await send(http, first, 2)) == [200, 200]
+    third = await join(server.url, replica, more=quota)
+    for gateway in (second, third):
+        await wait_until(lambda g=gateway: g.controller.tenants["app"].requests._used > 1)
+        assert statuses(await send(http, gateway, 1)) == [429]
+
+
+async def test_a_tenants_concurrency_counts_on_every_gateway(
+    start_redis, start_replica, join, http
+):
+    server, replica = await start_redis(), await start_replica()
+    quota = TENANT % "max_concurrency: 2"
+    first, second = await asyncio.gather(*(join(server.url, replica, more=quota) for _ in "ab"))
+    replica.freeze()
+    held = send(http, first, 2)
+    await wait_until(lambda: second.controller.tenants["app"].elsewhere == 2)
+    assert statuses(await send(http, second, 1)) == [429]
+    replica.thaw()
+    await held
+    await wait_until(lambda: second.controller.tenants["app"].elsewhere == 0)
+    assert statuses(await send(http, second, 1)) == [200]
+
+
+async def test_a_conversation_finds_its_cache_through_a_gateway_that_started_later(
+    start_redis, start_replica, join, http
+):
+    server = await start_redis()
+    replicas = [await start_replica() for _ in range(4)]
+    openings = [f"Topic {number}." + " word" * 3000 for number in range(4)]
+    first = await join(server.url, *replicas)
+    await asyncio.gather(*(send(http, first, 1, text=text) for text in openings))
+    await first.stop()
+
+    second = await join(server.url, *replicas)
+    for text in openings:
+        await send(http, second, 1, text=text + " And then?")
+        start = text[:10].encode()
+        served = [[r for r in replica.requests if r.path == CHAT] for replica in replicas]
+        assert max(sum(start in r.body for r in requests) for requests in served) == 2
+
+
+async def test_a_new_gateway_inherits_speeds_lengths_and_calibration(
+    start_redis, start_replica, join, http
+):
+    server, replica = await start_redis(), await start_replica()
+    first = await join(server.url, replica)
+    taught = first.controller.backends[replica.url].speed
+    (route,) = first.controller.routes
+    while not (taught.settled and first.controller.routes[route].lengths.settled):
+        await send(http, first, 2, stream=True, max_tokens=10, text=" word" * 100)
+    await wait_until(first.sizer.export)
+    await first.stop()
+
+    second = await join(server.url, replica)
+    assert second.controller.backends[replica.url].speed.export() == pytest.approx(taught.export())
+    assert second.controller.routes[route].lengths.settled
+    assert second.sizer.export().keys() == {"sim"}
+
+
+async def test_tls_a_password_and_the_valkey_scheme_work(
+    start_redis, start_replica, join, tmp_path, caplog
+):
+    authority = trustme.CA()
+    ca_file, key_file = tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca_file)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(key_file)
+    server = await start_redis(
+        *("--requirepass", "sesame", "--tls-auth-clients", "no"),
+        *("--tls-cert-file", key_file, "--tls-key-file", key_file),
+        tls=True,
+    )
+    replica = await start_replica()
+    address = f"127.0.0.1:{server.port}"
+    settings = [
+        f"{{url: 'valkeys://{address}', password: sesame, ca_file: {ca_file}}}",
+        f"{{url: 'rediss://:hunter2@{address}', ca_file: {ca_file}}}",
+        f"rediss://:sesame@{address}",
+    ]
+    gateways = await asyncio.gather(*(join(setting, replica) for setting in settings))
+    await wait_until(lambda: connected(*gateways) == [True, False, False])
+    await wait_until(lambda: "password" in gateways[1].cluster.status().error)
+    await wait_until(lambda: "certificate" in gateways[2].cluster.status().error)
+    logged = str([vars(record) for record in caplog.records])
+    assert "sesame" not in logged and "hunter2" not in logged
+
+
+async def test_junk_in_redis_and_other_namespaces_are_ignored(start_redis, start_replica, join):
+    server, replica = await start_redis(), await start_replica()
+    async with redis.Redis.from_url(server.url) as client:
+        await client.hset("weir:v1:gateways", b"\xff", b"junk")
+        await client.hset("weir:v1:orders", "mode", b"\x92")
+        await client.xadd("weir:v1:hints", {"other": "junk"})
+        await client.set("weir:v1:learned", b"\x90")
+    ours = await join(server.url, replica)
+    theirs = await join(f"{{url: '{server.url}', namespace: staging}}", replica)
+    await wait_until(lambda: connected(ours, theirs) == [True, True])
+    assert shares(ours, theirs) == [6, 6]
