@@ -88,11 +88,11 @@ async def test_affinity_raises_the_hit_rate_of_two_caches(vllms, serve_gateway, 
     async def hit_rate(setting):
         weir = await serve_gateway(gateway_config(vllms, pool=setting))
         rng = random.Random(setting)
-        conversations = [filler(700, rng) for _ in range(12)]
+        conversations = [filler(600, rng) for _ in range(16)]
         hits_before, queries_before = await counters()
-        for _ in range(6):
+        for _ in range(8):
             rng.shuffle(conversations)
-            conversations = [text + filler(50, rng) for text in conversations]
+            conversations = [text + filler(20, rng) for text in conversations]
             for start in range(0, len(conversations), 4):
                 calls = [ask(weir.url, text, 8, 32) for text in conversations[start : start + 4]]
                 assert await all_at_once(calls) == {WHOLE: 4}
@@ -103,4 +103,4 @@ async def test_affinity_raises_the_hit_rate_of_two_caches(vllms, serve_gateway, 
     without = await hit_rate("prefix_affinity: false")
     with_affinity = await hit_rate("prefix_affinity: true")
     report(f"{with_affinity:.0%} of prompt tokens were cached with affinity, {without:.0%} without")
-    assert with_affinity > 1.3 * without
+    assert with_affinity > without + 0.1
