@@ -67,6 +67,8 @@ def parse_count(value: str | float, decimal: bool = False) -> int:
     """A whole number. With `decimal`, as for a quota, 2M is 2,000,000 just as 2m is."""
     hint = "a whole number such as 128, 8k (8,000) or 2,000,000"
     number, unit = _quantity(value, hint)
+    if not unit and 1 <= number < 1000 and number.as_tuple().exponent == -3:
+        raise ValueError("has a dot that could mark thousands; write it without the dot")
     scale = _COUNTS.get(unit.lower() if decimal else unit)
     if scale is None or number * scale != int(number * scale):
         raise ValueError(f"must be {hint}")

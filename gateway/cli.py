@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import io
 import sys
 from typing import Annotated
 
@@ -61,4 +62,6 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name in any alphabet prints in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     build_app(sys.argv[1:])(prog_name="weir")

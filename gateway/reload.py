@@ -62,6 +62,9 @@ class Reloader:
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
+        if os.path.exists(self._path) and not os.path.isfile(self._path):
+            log.info("%s can be read only once, so it will not be reloaded", self._path)
+            return
         self._task = asyncio.create_task(self._watch())
 
     def trigger(self) -> None:
@@ -165,7 +168,6 @@ def _keep_what_needs_a_restart(old: Settings, new: Settings) -> tuple[Settings, 
         "tls": (old.tls, new.tls),
         "redis": (old.redis, new.redis),
         "logging.format": (old.logging.format, new.logging.format),
-        "limits.max_header_bytes": (old.limits.max_header_bytes, new.limits.max_header_bytes),
     }
     kept = replace(
         new,
@@ -174,6 +176,5 @@ def _keep_what_needs_a_restart(old: Settings, new: Settings) -> tuple[Settings, 
         tls=old.tls,
         redis=old.redis,
         logging=replace(new.logging, format=old.logging.format),
-        limits=replace(new.limits, max_header_bytes=old.limits.max_header_bytes),
     )
     return kept, [name for name, (before, after) in pairs.items() if before != after]

@@ -13,7 +13,7 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     no_secrets: Annotated[
         bool,
-        typer.Option("--no-secrets", help="Only warn of secrets and files that are not here."),
+        typer.Option("--no-secrets", help="Skip secrets and files that are not here, as in CI."),
     ] = False,
     show: Annotated[
         bool, typer.Option("--show", help="Print the policy as it was understood.")

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from gateway.config.flags import TOP_LEVEL, settings_from_flags
 from gateway.config.load import flag_for, load_settings
 from gateway.listener import StartError
 
+_BACKEND_KEY_VARIABLE = "WEIR_BACKEND_API_KEY"
 _ANY = "With flags or a file"
 _FLAGS = "Without a file"
 _LONG = "A second pool, for long prompts"
@@ -46,7 +48,7 @@ def serve(
         str | None, _option(_FLAGS, "N", "As given to vLLM. Default: 2048.")
     ] = None,
     backend_api_key: Annotated[
-        str | None, _option(_FLAGS, "KEY", "The replicas' API key.", "WEIR_BACKEND_API_KEY")
+        str | None, _option(_FLAGS, "KEY", "The replicas' API key.", _BACKEND_KEY_VARIABLE)
     ] = None,
     long_backend: Annotated[
         list[str] | None, _option(_LONG, "URL", "A replica for long prompts. Repeat it for more.")
@@ -95,6 +97,8 @@ def _settings(config: Path | None, flags: dict[str, Any]) -> Settings:
         if "backend" not in flags:
             fail("Give --backend URL or --config FILE. To try Weir with no GPU, run: weir demo")
         return settings_from_flags(flags)
+    if flags.get("backend_api_key") == os.environ.get(_BACKEND_KEY_VARIABLE):
+        flags.pop("backend_api_key", None)  # it is there for the file to refer to
     if stray := [flag_for(name) for name in flags if name not in TOP_LEVEL]:
         fail(f"{', '.join(stray)} cannot be used with --config; put it in the file")
     return load_settings(config, overrides=flags)

@@ -9,6 +9,7 @@ from gateway.config.settings import Settings
 def advise(settings: Settings, report: Report) -> None:
     _advise_on_pools(settings.policy, report)
     _advise_on_routes(settings, report)
+    _advise_on_sizes(settings.policy, report)
     _advise_on_access(settings, report)
 
 
@@ -44,6 +45,17 @@ def _advise_on_routes(settings: Settings, report: Report) -> None:
             report.warn(("routes", index, "match", "headers"), message)
 
 
+def _advise_on_sizes(policy: Policy, report: Report) -> None:
+    ranges = sorted((route.match.prompt_tokens for route in policy.routes), key=lambda r: r.least)
+    size = 1  # the smallest prompt that no range so far holds
+    for bounds in ranges:
+        if bounds.holds(size):
+            if bounds.most is None:
+                return
+            size = bounds.most + 1
+    report.warn(("routes",), f"no route takes a prompt of {size:,} tokens, so it would be refused")
+
+
 def _advise_on_access(settings: Settings, report: Report) -> None:
     access = settings.access
     if not settings.policy.tenants or access.default_tenant is not None:
@@ -54,9 +66,14 @@ def _advise_on_access(settings: Settings, report: Report) -> None:
                     "the pool is open: Weir adds this key for clients that have none; "
                     "to require one, list tenants with keys and no default",
                 )
+    reachable = {access.default_tenant, *access.keys.values()}
+    for index, name in enumerate(() if access.tenant_header else settings.policy.tenants):
+        if name not in reachable and not report.touches_discarded(("tenants", index, "keys")):
+            report.warn(("tenants", index, "keys"), "holds no key, so nobody can be this tenant")
     if access.tenant_header and not settings.policy.tenants:
         report.warn(("tenant_header",), "has no effect, as there are no tenants")
-    if not settings.admin_listen.is_loopback and settings.admin_token is None:
+    has_token = settings.admin_token or report.touches_discarded(("admin_token",))
+    if not settings.admin_listen.is_loopback and not has_token:
         report.warn(
             ("admin_listen",),
             "is not loopback and there is no admin_token, so drains and other changes are refused",

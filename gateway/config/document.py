@@ -58,7 +58,8 @@ def decode_text(raw: bytes) -> str:
 
 
 def read_document(text: str, report: Report) -> Document:
-    # Text copied from a web page brings non-breaking and zero-width spaces with it.
+    # Text copied from a web page brings non-breaking and zero-width spaces, or its code fence.
+    text = re.sub(r"(?m)^```\w* *$", "", text)
     text = re.sub("[\ufeff\u200b]", "", text).replace("\u00a0", " ")
     if odd := re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\U000f0000\U000f0001]", text):
         line = text.count("\n", 0, odd.start()) + 1
@@ -163,7 +164,10 @@ class _Reader:
             return self._scalar(event, where)
         if isinstance(event, yaml.SequenceStartEvent):
             return self._sequence(events, where)
-        return self._mapping(events, where)
+        mapping = self._mapping(events, where)
+        if getattr(event, "flow_style", False):
+            self._last_blank_line = None  # it was closed by its brace
+        return mapping
 
     def _scalar(self, event: yaml.ScalarEvent, where: Where) -> str | None:
         if _is_null(event):
@@ -218,7 +222,7 @@ class _Reader:
             if name == "<<":
                 merged = self._merge(value, event) | merged
                 continue
-            if name in own:
+            if name in own and (value is not None or own[name] is not None):
                 self._report.error(here, f"appears twice; the first is on line {first_line}")
             own[name] = value
         return merged | own

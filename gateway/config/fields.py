@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from enum import StrEnum
 from functools import partial
@@ -20,8 +21,8 @@ T = TypeVar("T")
 
 MAX_DURATION_S = 30 * 86400.0
 MAX_PRIORITY = 1_000_000  # leaves room within the 32 bits that vLLM takes
-_TRUE = ("true", "yes", "on", "1")
-_FALSE = ("false", "no", "off", "0")
+TRUE_WORDS = ("true", "yes", "on", "1")
+FALSE_WORDS = ("false", "no", "off", "0")
 
 _TEXT = {"type": ["string", "number"]}
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
@@ -72,7 +73,7 @@ def _wait(text: str) -> float:
 
 
 def _keep_alive(text: str) -> float | None:
-    if text.lower() in _FALSE:
+    if text.lower() in FALSE_WORDS:
         return None
     seconds = _wait(text)
     if 0 < seconds < 0.01:
@@ -81,9 +82,9 @@ def _keep_alive(text: str) -> float | None:
 
 
 def _flag(text: str) -> bool:
-    if text.lower() not in _TRUE + _FALSE:
+    if text.lower() not in TRUE_WORDS + FALSE_WORDS:
         raise ValueError("must be true or false")
-    return text.lower() in _TRUE
+    return text.lower() in TRUE_WORDS
 
 
 def _priority(text: str) -> int:
@@ -117,13 +118,13 @@ def _text(text: str) -> str:
 def _name(text: str) -> str:
     if not 0 < len(text) <= 128 or not text.isprintable():
         raise ValueError("must be a name of 1 to 128 characters, on one line")
-    return text
+    return unicodedata.normalize("NFC", text)  # so that two spellings of é are one name
 
 
 def _route_name(text: str) -> str:
-    if not _name(text).isascii():
+    if not text.isascii():
         raise ValueError("must be in ASCII, as it is sent in the x-weir-route header")
-    return text
+    return _name(text)
 
 
 def _header_name(text: str) -> str:
@@ -146,7 +147,7 @@ def _choice(options: tuple[str, ...] | type[StrEnum]) -> GetPydanticSchema:
 
 
 def _salt(value: object) -> bool | SecretSource:
-    if isinstance(value, str) and value.lower() in _TRUE + _FALSE:
+    if isinstance(value, str) and value.lower() in TRUE_WORDS + FALSE_WORDS:
         return _flag(value)
     return parse_secret(value)
 

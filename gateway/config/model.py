@@ -6,7 +6,7 @@ be given is checked where the values are built.
 
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from admission.policy import Mode, Order, Policy, Pool, Route, Tenant
 from backends.cluster.settings import RedisSettings
@@ -38,6 +38,8 @@ class Section(BaseModel):
     def _drop_nulls(cls, value: Any) -> Any:
         if value is None:
             return {}
+        if isinstance(value, str) and value.lower() in f.TRUE_WORDS and cls.required:
+            return {}  # `recording: true` lacks its directory, and does not name one
         if not isinstance(value, dict):
             return {cls.shorthand: value} if cls.shorthand else value
         return {
@@ -331,3 +333,8 @@ class ConfigFile(Section):
     """What is logged."""
     autoscaling: AutoscalingSection = Field(default_factory=AutoscalingSection)
     """The margins in the gauge of replicas wanted."""
+
+    @field_validator("tls", "redis", "recording", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and value.lower() in f.FALSE_WORDS else value

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -31,7 +32,7 @@ class Report:
     _above_discarded: set[Where] = field(default_factory=set)
 
     def error(self, where: Where, message: str) -> None:
-        if not self._follows_from_another(where):
+        if not self.touches_discarded(where):
             self.errors.append(self._word(where, message))
 
     def warn(self, where: Where, message: str) -> None:
@@ -54,7 +55,7 @@ class Report:
         if messages:
             raise ConfigError("\n".join(messages), files)
 
-    def _follows_from_another(self, where: Where) -> bool:
+    def touches_discarded(self, where: Where) -> bool:
         return where in self._above_discarded or any(
             where[: depth + 1] in self._discarded for depth in range(len(where))
         )
@@ -99,4 +100,4 @@ def no_such(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name[:128]).lower()
+    return re.sub(r"[-_\s]", "", unicodedata.normalize("NFKC", name[:128])).lower()

@@ -34,4 +34,5 @@ class _Generator(GenerateJsonSchema):
 def json_schema_text() -> str:
     schema = ConfigFile.model_json_schema(schema_generator=_Generator)
     heading = {"$schema": _Generator.schema_dialect, "title": "Weir configuration"}
+    schema["patternProperties"] = {r"^(x-|\$schema$)": {}}
     return json.dumps(heading | schema, indent=2, ensure_ascii=False) + "\n"

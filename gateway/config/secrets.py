@@ -48,7 +48,7 @@ def read_bounded(path: Path) -> bytes:
 
 
 class Surroundings:
-    """Reads what a configuration refers to. Offline, whatever is not there is only a warning."""
+    """Reads what a configuration refers to. Offline, whatever is not there is left out."""
 
     def __init__(self, report: Report, directory: Path, offline: bool) -> None:
         self.files: dict[str, bytes] = {}  # empty for one that could not be read
@@ -57,9 +57,7 @@ class Surroundings:
         self._offline = offline
 
     def missing(self, where: Where, message: str) -> None:
-        if self._offline:
-            self._report.warn(where, message)
-        else:
+        if not self._offline:
             self._report.error(where, message)
         self._report.discard(where)
 

@@ -35,6 +35,11 @@ _OTHER_NAMES = {
 
 
 def validate(data: dict[str, Any], report: Report) -> ConfigFile:
+    # As in Compose files, `x-` sections are there to hold anchors.
+    data = {name: value for name, value in data.items() if not name.startswith(("x-", "$schema"))}
+    if isinstance(pools := data.get("pools"), dict) and "backends" in pools:
+        report.error(("pools", "backends"), "must be indented under a pool's name, such as 'chat:'")
+        report.raise_errors()
     for _ in range(_MAX_PASSES):
         try:
             return ConfigFile.model_validate(data)
@@ -109,10 +114,13 @@ def _unknown_setting(where: Where, parent: dict[str, Any], report: Report) -> No
     if len(report.errors) > MAX_PROBLEMS_SHOWN:  # looking for near names is slow
         report.error(where[:-1], f"has an unknown setting, number {len(report.errors)}")
         return
-    known = _section_at(where[:-1]).model_fields
+    section_here = _section_at(where[:-1])
+    known = section_here.model_fields
     homes = [place for place, section in sections() if name in section.model_fields]
     below = [home for home in homes if len(home) >= len(where) and _is_at(home, where[:-1])]
     near = _OTHER_NAMES[name] if _OTHER_NAMES.get(name) in known else nearest(name, known)
+    if near in section_here.required and near not in parent and name not in _OTHER_NAMES:
+        below = []  # `pool` at the top is the missing `pools`, not a route's
     if below or (homes and not near):
         home = min(below or homes, key=len)
         place = f"under {spell(home).replace('.*', '.NAME')}" if home else "at the top level"
@@ -127,7 +135,8 @@ def _unknown_setting(where: Where, parent: dict[str, Any], report: Report) -> No
         report.discard((*where[:-1], near))
     elif value is None:
         # In {keys: a, b} YAML takes the key b for a name, so such a name is never shown.
-        report.error(where[:-1], "has an entry with no value; write 'name: value' or [a, b]")
+        message = "has an entry with no value; within { }, put [ ] or quotes around a comma"
+        report.error(where[:-1], message)
     else:
         report.error(where, f"unknown setting; here you can set {', '.join(known)}")
 

@@ -20,8 +20,9 @@ from gateway.config import model
 
 def policy_to_yaml(policy: Policy) -> str:
     """Tenants come out with no keys, which a policy does not hold; add them before serving."""
-    text = yaml.safe_dump(
+    text = yaml.dump(
         policy_to_mapping(policy),
+        Dumper=yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper,
         sort_keys=False,
         default_flow_style=None,
         allow_unicode=True,

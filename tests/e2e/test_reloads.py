@@ -2,8 +2,11 @@
 
 import asyncio
 import signal
+import ssl
 
+import httpx
 import pytest
+import trustme
 
 from gateway.app import Gateway
 from gateway.config.load import load_settings
@@ -209,6 +212,25 @@ async def test_a_reload_rotates_a_key_without_refilling_its_quota(
     assert await status("old") == 200
     await gateway.reload(config(replica, rest=tenants.replace("KEY", "new")))
     assert (await status("old"), await status("new")) == (401, 429)
+
+
+async def test_a_renewed_certificate_is_served_without_a_restart(
+    start_replica, start_from_file, tmp_path
+):
+    def issue():
+        authority, context = trustme.CA(), ssl.create_default_context()
+        authority.configure_trust(context)
+        pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+        pem.write_to_path(tmp_path / "tls.pem")
+        return context
+
+    issue()
+    tls = "tls: {cert_file: tls.pem, key_file: tls.pem}"
+    gateway = await start_from_file(config(await start_replica(), rest=tls))
+    before = gateway.settings
+    async with httpx.AsyncClient(verify=issue(), trust_env=False) as client:
+        await wait_until(lambda: gateway.settings is not before)
+        assert (await client.get(f"{gateway.url}/health")).status_code == 200
 
 
 async def test_the_program_reloads_on_a_change_or_a_signal_and_outlives_a_bad_file(

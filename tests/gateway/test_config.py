@@ -94,8 +94,9 @@ def test_a_file_with_one_pool_gets_every_default():
         FLEET.replace("  ", "\u00a0 ").encode(),
         f"---\nversion: 1\n{FLEET}...\n".encode(),
         f"{FLEET}---\n".encode(),
+        f"```yaml\n{FLEET}```\n".encode(),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_means_the_same_however_it_was_saved(raw, tmp_path):
     (tmp_path / "weir.yaml").write_bytes(raw)
@@ -124,6 +125,7 @@ def test_a_file_means_the_same_however_it_was_saved(raw, tmp_path):
         ("[http://long-0:8000]", "http://long-0:8000"),
         ("[http://chat-0:8000, http://chat-1:8000]", "chat-0:8000, chat-1:8000"),
         ("[long]", "long"),
+        ("pools:", "recording: false\ntls: off\nx-notes: {a: b}\npools:"),
         ("127.0.0.1:8080", "8080"),
         ("127.0.0.1:8080", "http://127.0.0.1:8080/"),
         ("redis://127.0.0.1:6379/0", "{url: 127.0.0.1:6379/0}"),
@@ -212,15 +214,15 @@ def test_files_are_found_beside_the_configuration(tmp_path):
     assert "sk-" not in repr(settings)
 
 
-def test_offline_a_missing_secret_is_only_a_warning(tmp_path):
+def test_offline_a_missing_secret_is_left_out(tmp_path):
     path = tmp_path / "weir.yaml"
     path.write_text(
-        POOL + "redis: ${WEIR_TEST_UNSET}\n"
+        POOL + "redis: ${WEIR_TEST_UNSET}\nadmin_listen: :9\nadmin_token: {file: absent}\n"
         "tenants: [{name: a, keys: ${WEIR_TEST_UNSET}}, {name: b, keys: {file: absent}}]"
     )
     settings = load_settings(path, offline=True)
     assert list(settings.policy.tenants) == ["a", "b"]
-    assert len(settings.warnings) == 3
+    assert settings.warnings == ()
     with pytest.raises(ConfigError, match="WEIR_TEST_UNSET is not set"):
         load_settings(path)
 
@@ -235,6 +237,11 @@ def test_offline_a_missing_secret_is_only_a_warning(tmp_path):
         (POOL + "routes: [{match: {headers: {x-vip: '*'}}, priority: 1}]", "raise its own"),
         ("pools: {p: a:1, q: b:1}\nroutes: [{pool: p}]", "pools.q: no route sends traffic"),
         (POOL + "admin_listen: 0.0.0.0:9000", "no admin_token"),
+        (POOL + "tenants: [{name: t, keys: ['${WEIR_TEST_UNSET:-}']}]", "holds no key"),
+        (
+            POOL + "routes: [{match: {max_prompt_tokens: 4k}}, {match: {min_prompt_tokens: 4K}}]",
+            "no route takes a prompt of 4,001 tokens",
+        ),
     ],
 )
 def test_a_likely_slip_is_a_warning(text, warning):

@@ -84,7 +84,12 @@ def test_every_mistake_is_named_at_once_with_its_file_line_and_setting(tmp_path)
         (POOL + "tenants: [{keys: k}]", "tenants[0].name: is required"),
         (POOL + "tls: {cert_file: c}", "tls.key_file: is required"),
         (POOL + "routes: [{name: документы}]", "must be in ASCII"),
+        ("pool: {p: a:1}", "did you mean 'pools'"),
+        ("pools:\n  backends: [a:1]\n  max_num_seqs: 8", "indented under a pool's name"),
+        (POOL + "recording: true", "recording.directory: is required"),
         # Ambiguous values.
+        (POOL + "routes: [{max_queued: 2,000,000}]", "quotes around a comma"),
+        (POOL + "routes: [{max_queued: 2.000}]", "could mark thousands"),
         (POOL + "routes: [{slo: {ttft: 400}}]", "write 400ms or 400s"),
         (POOL + "routes: [{slo: {tpot: 40}}]", "write 40ms or 40s"),
         (POOL + "routes: [{min_share: 20}]", "write 0.2 or 20%"),
