@@ -5,12 +5,12 @@ from typing import Any, Self, TypeVar
 import httpx
 import msgspec
 
-from gateway.config.settings import DEFAULT_ADMIN_LISTEN
 from gateway.telemetry.decisions import Decision
 from gateway.telemetry.logs import printable
 from gateway.telemetry.status import Status
 
-DEFAULT_ADMIN_URL = f"http://{DEFAULT_ADMIN_LISTEN}"
+# The default admin_listen. Importing the settings would double the time that a command takes.
+DEFAULT_ADMIN_URL = "http://127.0.0.1:8081"
 TIMEOUT_S = 10.0
 
 Value = TypeVar("Value")

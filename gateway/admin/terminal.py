@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -29,21 +30,29 @@ Cell = Text | str | int | None
 
 def render_status(status: Status, problems: list[Decision], everything: bool) -> RenderableType:
     most_rows = None if everything else ROWS_SHOWN
-    parts = [*_heading(status), _diagnosis(status), _routes(status), _pools(status)]
+    parts: list[RenderableType] = [
+        Group(*_heading(status)),
+        _diagnosis(status),
+        _routes(status),
+        _pools(status),
+    ]
     parts.append(_backends(status, most_rows))
     if status.tenants:
         parts.append(_tenants(status, most_rows))
     if problems:
         parts.append(render_decisions(problems))
-    return Group(*parts)
+    return Group(*(Padding(part, (0, 0, 1, 0), expand=False) for part in parts))
 
 
 def render_decisions(decisions: list[Decision]) -> RenderableType:
-    rows = [
-        [f"{each.time.astimezone():%H:%M:%S}", each.request_id, each.explanation]
-        for each in decisions
-    ]
-    return _table(["time", "request", "decision"], rows)
+    grid = Table.grid(padding=(0, 2))
+    for each in decisions:
+        names = (each.request_id, each.route, each.tenant)
+        grid.add_row(
+            f"{each.time.astimezone():%H:%M:%S}", _text("  ".join(filter(None, names)), "dim")
+        )
+        grid.add_row("", _text(each.explanation))
+    return grid
 
 
 def _text(value: Cell, style: str = "") -> Text:
@@ -53,7 +62,7 @@ def _text(value: Cell, style: str = "") -> Text:
 
 
 def _table(columns: list[str], rows: Sequence[Sequence[Cell]], most: int | None = None) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows[:most]:
@@ -74,25 +83,24 @@ def _heading(status: Status) -> Iterator[RenderableType]:
     yield _text(f"Last {status.window_s:.0f} s: {rates}", "bold")
     if status.gateways > 1:
         yield _text(f"This is one of {status.gateways} gateways. Figures are its own.")
-    yield _text("")
 
 
 def _diagnosis(status: Status) -> Table:
     grid = Table.grid(padding=(0, 1))
     for finding in status.diagnosis:
         label = _text(finding.severity.upper(), _SEVERITY_STYLES[finding.severity])
-        grid.add_row(label, _text(f"{finding.summary} {finding.advice}".strip()))
+        sentences = (finding.summary, finding.cause, finding.advice)
+        grid.add_row(label, _text(" ".join(filter(None, sentences))))
     return grid
 
 
 def _routes(status: Status) -> Table:
-    columns = ["route", "req/s", "in target", "shed/s", "waiting", "held by"]
+    columns = ["route", "req/s", "in target", "shed/s", "queue"]
     rows: list[list[Cell]] = [
         [
             route.name + (" (observe)" if route.mode is Mode.OBSERVE else ""),
             *_traffic(status, route.traffic),
-            route.waiting,
-            route.gate,
+            f"{route.waiting} on {route.gate}" if route.gate else route.waiting,
             _p90(route.latencies.ttft_s, route.slo.ttft_s),
             _p90(route.latencies.tpot_s, route.slo.tpot_s),
         ]
@@ -106,7 +114,7 @@ def _pools(status: Status) -> Table:
         [pool.name, f"{pool.available} of {pool.backends}", pool.replicas_wanted, pool.gate]
         for pool in status.pools
     ]
-    return _table(["pool", "available", "wanted", "bound by"], rows)
+    return _table(["pool", "available", "wanted", "tightest gate"], rows)
 
 
 def _backends(status: Status, most: int | None) -> Table:
@@ -174,8 +182,8 @@ def _p90(percentiles_s: list[float] | None, target_s: float | None) -> Cell:
         return _duration(p90_s)
     if p90_s > target_s:
         return _text(f"{_duration(p90_s)} > {_duration(target_s)}", "bold red")
-    return f"{_duration(p90_s)} < {_duration(target_s)}"
+    return f"{_duration(p90_s)} / {_duration(target_s)}"
 
 
 def _duration(seconds: float) -> str:
-    return format_duration(float(f"{seconds:.3g}"))
+    return format_duration(round(seconds, 3 if seconds < 1 else 1))

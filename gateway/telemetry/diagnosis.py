@@ -13,6 +13,7 @@ from gateway.telemetry.status import BackendView, Finding, PoolView, RouteView, 
 NOTABLE_SHED_SHARE = 0.01
 NOTABLE_MISSED_SHARE = 0.05
 CRITICAL_SHARE = 0.1
+NOTABLE_WAIT_S = 5.0  # a sixth of the default queue timeout
 # Scrapes lag the ledger, so engines count as idle only when they hold far less than was sent.
 IDLE_ENGINE_SHARE = 0.25
 LEAST_SEQUENCES_TO_COMPARE = 8  # a backend
@@ -29,12 +30,13 @@ _PREFILL = Cause(
     "prefill", "raise max_num_batched_tokens, or give long prompts a pool of their own"
 )
 _DECODE = Cause("decode speed", "loosen the TPOT target")
+_PACED = Cause("prefill, which is paced to keep TPOT", _DECODE.remedy)
 _CAUSES = {
     Gate.SLOTS: Cause("sequence slots", "raise max_num_seqs, in vLLM and in the pool"),
     Gate.TOKEN_BUDGET: _PREFILL,
     Gate.TTFT: _PREFILL,
-    Gate.PACING: Cause("prefill, which is paced to keep TPOT", _DECODE.remedy),
-    Gate.TPOT: Cause("prefill, which is paced to keep TPOT", _DECODE.remedy),
+    Gate.PACING: _PACED,
+    Gate.TPOT: _PACED,
     Gate.DECODE_STEP: _DECODE,
     Gate.KV: Cause("KV cache", "shorten contexts, or give the cache more memory or fp8 precision"),
     Gate.QUEUE: Cause("the size of its queue", "raise max_queued"),
@@ -56,14 +58,17 @@ def diagnose(status: Status) -> list[Finding]:
     findings = [
         *(finding for pool in status.pools for finding in _pool(status, pool)),
         *_failures(status),
+    ]
+    # Whatever else is wrong, the reader wants to know whether requests feel it.
+    if all(finding.severity is Severity.INFO for finding in findings):
+        findings.append(_all_clear(status))
+    findings += [
         *_backends(status.backends),
         *_tenants(status),
         *(Finding(Severity.WARNING, _sentence(notice.message)) for notice in status.notices),
         *_gateway(status),
         *_observed(status),
     ]
-    if all(finding.severity is Severity.INFO for finding in findings):
-        findings.append(_all_clear(status))
     return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 
@@ -77,7 +82,7 @@ def _all_clear(status: Status) -> Finding:
         return Finding(Severity.OK, f"Targets are being met: {share} of answers are within them.")
     if any(route.running or route.waiting for route in status.routes):
         return Finding(Severity.OK, "Requests are in flight, and none has completed lately.")
-    if traffic.outcomes:
+    if traffic.ended:
         outcome = max(traffic.outcomes, key=traffic.outcomes.__getitem__)
         summary = f"No recent request has completed. Most ended as {outcome}."
         return Finding(Severity.WARNING, summary, "Recent decisions give the reason for each.")
@@ -96,7 +101,7 @@ def _pool(status: Status, pool: PoolView) -> Iterator[Finding]:
         return
     routes = [route for route in status.routes if pool.name in route.pools]
     lacking = pool.replicas_wanted - len(serving)
-    shed_share = _overload_sheds(pool.traffic) / max(pool.traffic.offered, 1)
+    shed_share = _overload_sheds(pool.traffic) / max(pool.traffic.ended, 1)
     missed = pool.traffic.completed - pool.traffic.in_target
     missed_share = missed / max(pool.traffic.completed, 1)
     symptoms = []
@@ -106,21 +111,32 @@ def _pool(status: Status, pool: PoolView) -> Iterator[Finding]:
         symptoms.append(f"shedding {_percent(shed_share)} of its requests{whose}")
     if missed_share > NOTABLE_MISSED_SHARE:
         symptoms.append(f"missing targets on {_percent(missed_share)} of its answers")
-    if not symptoms and (overdue := [route for route in routes if route.late]):
-        count = _count(sum(route.late for route in overdue), "request")
-        symptoms.append(f"holding {count} past the TTFT target")
+    overdue = sum(route.late for route in routes if not route.background)
+    if not symptoms and overdue > NOTABLE_MISSED_SHARE * pool.traffic.ended:
+        symptoms.append(f"holding {_count(overdue, 'request')} past the TTFT target")
+    elif not symptoms and (stuck := [route for route in routes if _has_standing_queue(route)]):
+        longest_s = max(route.oldest_wait_s for route in stuck)
+        symptoms.append(f"keeping requests waiting for up to {longest_s:,.0f} s")
     if symptoms:
         is_critical = max(shed_share, missed_share) >= CRITICAL_SHARE
         cause = _cause(pool, routes, serving)
         summary = f"Pool {pool.name} is {' and '.join(symptoms)}."
-        if cause is not None:
-            summary += f" It is bound by {cause.name}."
-        advice = _advice(cause, lacking, pool, routes)
-        yield Finding(Severity.CRITICAL if is_critical else Severity.WARNING, summary, advice)
-    elif lacking > 0 and pool.traffic.offered:
+        yield Finding(
+            Severity.CRITICAL if is_critical else Severity.WARNING,
+            summary,
+            advice=_advice(cause, lacking, pool, routes),
+            cause="" if cause is None else f"It is bound by {cause.name}.",
+        )
+    elif lacking > 0 and pool.traffic.ended:
         summary = f"Pool {pool.name} has less headroom than its margins call for."
         advice = f"It wants {pool.replicas_wanted} replicas and has {len(serving)}."
         yield Finding(Severity.INFO, summary, advice)
+
+
+def _has_standing_queue(route: RouteView) -> bool:
+    """With no TTFT target, nothing is ever late, but a long wait is still news."""
+    is_judged = route.background or route.slo.ttft_s is not None
+    return not is_judged and route.oldest_wait_s >= NOTABLE_WAIT_S
 
 
 def _pool_is_out(pool: PoolView, backends: list[BackendView]) -> Finding:
@@ -164,8 +180,7 @@ def _advice(cause: Cause | None, lacking: int, pool: PoolView, routes: list[Rout
 
 
 def _failures(status: Status) -> Iterator[Finding]:
-    ended = sum(status.traffic.outcomes.values())
-    share = status.traffic.failed / max(ended, 1)
+    share = status.traffic.failed / max(status.traffic.ended, 1)
     if share >= NOTABLE_SHED_SHARE:
         severity = Severity.CRITICAL if share >= CRITICAL_SHARE else Severity.WARNING
         routes = _names([route.name for route in status.routes if route.traffic.failed])
@@ -179,19 +194,21 @@ def _backends(backends: list[BackendView]) -> Iterator[Finding]:
     if ejected := [each for each in expected if each.health is HealthState.EJECTED]:
         reasons = _names(sorted({each.health_reason for each in ejected}))
         advice = "A backend returns by itself once a probe succeeds."
-        yield Finding(Severity.WARNING, f"{_subject(ejected)} ejected: {reasons}.", advice)
+        yield _about(ejected, Severity.WARNING, f"ejected: {reasons}", advice)
     if stale := [each for each in expected if each.stale and each.health is HealthState.HEALTHY]:
         advice = "Traffic flows on Weir's own ledger, uncorrected. Check that /metrics answers."
-        yield Finding(Severity.WARNING, f"{_subject(stale)} giving no fresh metrics.", advice)
+        yield _about(stale, Severity.WARNING, "giving no fresh metrics", advice)
     if drained := [each for each in backends if each.drained]:
         left = sum(each.requests for each in drained)
         state = f"draining, with {_count(left, 'request')} left" if left else "drained"
-        yield Finding(Severity.INFO, f"{_subject(drained)} {state}.")
+        yield _about(drained, Severity.INFO, state, "")
 
 
-def _subject(backends: list[BackendView]) -> str:
+def _about(backends: list[BackendView], severity: Severity, state: str, advice: str) -> Finding:
+    if len(backends) == 1:
+        return Finding(severity, f"Backend {backends[0].name} is {state}.", advice)
     names = _names([backend.name for backend in backends])
-    return f"Backend {names} is" if len(backends) == 1 else f"Backends {names} are"
+    return Finding(severity, f"{len(backends)} backends are {state}.", f"{names}. {advice}".strip())
 
 
 def _tenants(status: Status) -> Iterator[Finding]:

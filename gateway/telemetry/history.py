@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import sub
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -31,12 +31,16 @@ Key = TypeVar("Key")
 class Traffic(msgspec.Struct, frozen=True):
     """Numbers of requests."""
 
-    offered: int = 0  # arrived; all the others count requests that ended
+    offered: int = 0  # arrived, except for a pool; all the others count requests that ended
     completed: int = 0
     in_target: int = 0
     shed: int = 0
     failed: int = 0
     outcomes: dict[Outcome, int] = {}
+
+    @property
+    def ended(self) -> int:
+        return sum(self.outcomes.values())
 
     def since(self, earlier: "Traffic") -> "Traffic":
         return Traffic(
@@ -84,6 +88,13 @@ class Point(msgspec.Struct, frozen=True):
     routes: dict[str, Latencies]
 
 
+class Unfinished(NamedTuple):
+    """Waiting and running requests. With those that have ended, they make up the arrivals."""
+
+    routes: Mapping[str, int]
+    tenants: Mapping[str, int]
+
+
 @dataclass(frozen=True, slots=True)
 class Window:
     seconds: float
@@ -115,14 +126,13 @@ class _Reading:
 class History:
     def __init__(self, tally: Tally, now: float) -> None:
         self._tally = tally
-        first = self._read(now, {})
+        first = self._read(now, Unfinished({}, {}))
         self._readings = deque([first], maxlen=LONGEST_WINDOW_STEPS + 1)
         self._points: deque[msgspec.Raw] = deque(maxlen=KEPT_POINTS)  # encoded once
         self._last_id = 0
         self.window = _between(first, first)
 
-    def step(self, now: float, unix_time: float, unfinished: Mapping[str, int]) -> None:
-        """`unfinished` gives each route's waiting and running requests."""
+    def step(self, now: float, unix_time: float, unfinished: Unfinished) -> None:
         previous = self._readings[-1]
         reading = self._read(now, unfinished)
         self._readings.append(reading)
@@ -148,18 +158,18 @@ class History:
                 return start
         return self._readings[0]
 
-    def _read(self, now: float, unfinished: Mapping[str, int]) -> _Reading:
+    def _read(self, now: float, unfinished: Unfinished) -> _Reading:
         tally = self._tally
         return _Reading(
             at=now,
-            total=traffic_of(tally.total, sum(unfinished.values())),
+            total=traffic_of(tally.total, sum(unfinished.routes.values())),
             routes={
-                name: _read_route(route, unfinished.get(name, 0))
+                name: _read_route(route, unfinished.routes.get(name, 0))
                 for name, route in tally.routes.items()
                 if name != NO_ROUTE
             },
-            pools=_read_counts(tally.pools),
-            tenants=_read_counts(tally.tenants),
+            pools=_read_counts(tally.pools, {}),
+            tenants=_read_counts(tally.tenants, unfinished.tenants),
         )
 
 
@@ -168,8 +178,8 @@ def _read_route(route: RouteTally, unfinished: int) -> _RouteReading:
     return _RouteReading(route, traffic_of(route, unfinished), dict(route.would), buckets)
 
 
-def _read_counts(counts: Mapping[str, Counts]) -> dict[str, Traffic]:
-    return {name: traffic_of(each) for name, each in counts.items() if each.outcomes}
+def _read_counts(counts: Mapping[str, Counts], unfinished: Mapping[str, int]) -> dict[str, Traffic]:
+    return {name: traffic_of(each, unfinished.get(name, 0)) for name, each in counts.items()}
 
 
 def _between(start: _Reading, end: _Reading) -> Window:
@@ -203,8 +213,9 @@ def _each_since(after: Mapping[str, Traffic], before: Mapping[str, Traffic]) -> 
     changes = {}
     for name, traffic in after.items():
         earlier = before.get(name, NO_TRAFFIC)
-        restarted = traffic.offered < earlier.offered  # removed by a reload, then added again
-        changes[name] = traffic if restarted else traffic.since(earlier)
+        if traffic != earlier:
+            restarted = traffic.ended < earlier.ended  # removed by a reload, then added again
+            changes[name] = traffic if restarted else traffic.since(earlier)
     return changes
 
 

@@ -21,7 +21,7 @@ from admission.request import Outcome, Ticket
 from admission.status import NoticeKind
 from gateway.recording import Recorder
 from gateway.telemetry.decisions import Decision, Decisions, decision_for, new_decision
-from gateway.telemetry.history import STEP_S, History
+from gateway.telemetry.history import STEP_S, History, Unfinished
 from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, encodable, writer_for
 from gateway.telemetry.status import Reloads
 from gateway.telemetry.tally import NO_ROUTE, Counts, Tally
@@ -139,7 +139,11 @@ class Telemetry:
         """Add a point to the history, and log the notices that have appeared."""
         self.tally.follow(self._controller.policy)
         routes = reporting.route_statuses(self._controller, now)
-        unfinished = {route.name: route.waiting + route.running for route in routes}
+        tenants = reporting.tenant_statuses(self._controller)
+        unfinished = Unfinished(
+            routes={route.name: route.waiting + route.running for route in routes},
+            tenants={tenant.name: tenant.waiting + tenant.running for tenant in tenants},
+        )
         self.history.step(now, time.time(), unfinished)
         notices = reporting.notices(self._controller, now)
         for notice in notices:

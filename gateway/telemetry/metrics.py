@@ -256,6 +256,8 @@ def _process(status: Status, telemetry: Telemetry) -> Iterator[Metric]:
     yield _family("build_info", "Weir's version.", ["version"], [([_VERSION], 1)])
     yield _single("event_loop_lag_seconds", "The worst recent lag.", status.loop_lag_s)
     yield _single("log_lines_dropped_total", "Lines lost to a blocked log.", dropped_lines_total())
+    unrecorded = telemetry.recorder.dropped_total if telemetry.recorder else None
+    yield _single("recorded_requests_dropped_total", "Requests left out of the trace.", unrecorded)
     retries = (([reason], count) for reason, count in telemetry.retries.items())
     yield _family("retries_total", "Requests sent to another backend.", ["reason"], retries)
     denied = telemetry.retries_denied

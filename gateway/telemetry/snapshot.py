@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from admission import reporting
 from admission.status import BackendStatus
+from backends.health import HealthState
 from gateway.telemetry.diagnosis import diagnose
 from gateway.telemetry.history import NO_TRAFFIC, Latencies
 from gateway.telemetry.status import (
@@ -81,13 +82,14 @@ def _pools(gateway: "Gateway", now: float) -> list[PoolView]:
 
 def _backend(gateway: "Gateway", backend: BackendStatus) -> BackendView:
     health = gateway.fleet.health(gateway.controller.backends[backend.name])
+    is_fresh = backend.load_age_s is not None and backend.load_age_s <= STALE_LOAD_S
     return BackendView(
         **_fields_of(backend),
         health=health.state,
         health_reason=health.reason,
         ejections_total=health.ejections_total,
         drained=backend.name in gateway.fleet.drained,
-        stale=backend.load_age_s is None or backend.load_age_s > STALE_LOAD_S,
+        stale=not is_fresh or health.state is HealthState.EJECTED,
     )
 
 

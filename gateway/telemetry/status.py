@@ -27,6 +27,7 @@ class Finding:
     severity: Severity
     summary: str
     advice: str = ""
+    cause: str = ""  # what binds, where that is known
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from gateway.admin.client import DEFAULT_ADMIN_URL
+from gateway.config.settings import DEFAULT_ADMIN_LISTEN
 from tests.harness import WEIR, Program, chat, free_port, wait_until
 
 TOKEN = "a-long-enough-admin-token"
@@ -77,6 +79,10 @@ async def test_drain_waits_until_the_backend_is_empty_and_undo_puts_it_back(
     assert (await held).status_code == 200
     assert await (await weir("drain", replica.url, "--undo", **env)).wait() == 0
     assert not gateway.fleet.drained
+
+
+def test_the_commands_look_where_the_gateway_listens_by_default():
+    assert f"http://{DEFAULT_ADMIN_LISTEN}" == DEFAULT_ADMIN_URL
 
 
 async def test_mistakes_get_one_sentence_that_names_the_fix(start_replica, start_gateway, weir):

@@ -70,7 +70,7 @@ def status(seen, gate=None, wanted=2, waiting=0, mode=Mode.ENFORCE, would=None, 
 
 def headline(*arguments, **options):
     first = diagnose(status(*arguments, **options))[0]
-    return first.severity, f"{first.summary} {first.advice}"
+    return first.severity, f"{first.summary} {first.cause} {first.advice}"
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,10 @@ def test_a_tenant_over_quota_is_named_and_is_no_overload():
     seen = traffic(completed=50, rate_limited=50)
     tenants = [make(TenantView, name="batch", traffic=seen)]
 
-    (finding,) = diagnose(status(seen, tenants=tenants))
+    finding, others = diagnose(status(seen, tenants=tenants))
 
     assert finding.summary == "Tenant batch is over quota: 50 requests refused."
+    assert others.severity is Severity.OK
 
 
 def test_all_is_well_only_when_answers_are_within_target():
@@ -123,6 +124,16 @@ def test_all_is_well_only_when_answers_are_within_target():
     assert headline(traffic(completed=50, backend_failed=50))[0] is Severity.CRITICAL
     assert headline(traffic(unauthorized=20))[0] is Severity.WARNING
     assert headline(traffic())[1].startswith("Idle")
+
+
+def test_a_long_wait_is_reported_even_without_targets_but_not_for_background_work():
+    calm = status(traffic(completed=100), Gate.KV, waiting=3)
+    waiting = replace(calm.routes[0], slo=Slo(), oldest_wait_s=12.0)
+
+    (finding,) = diagnose(replace(calm, routes=[waiting]))
+    assert finding.summary == "Pool chat is keeping requests waiting for up to 12 s."
+    (finding,) = diagnose(replace(calm, routes=[replace(waiting, background=True)]))
+    assert finding.severity is Severity.OK
 
 
 def test_a_pool_with_every_backend_out_says_why():
@@ -146,7 +157,7 @@ def test_faults_that_no_request_feels_yet_are_all_reported():
         )
     )
 
-    topics = ["fresh metrics", "Redis", "no such name", "weir.yaml:3", "less headroom"]
+    topics = ["fresh metrics", "Redis", "no such name", "weir.yaml:3", "being met", "less headroom"]
     for topic, finding in zip(topics, findings, strict=True):
         assert topic in finding.summary + finding.advice
 

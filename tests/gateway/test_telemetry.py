@@ -66,13 +66,14 @@ def test_the_window_counts_arrivals_and_judges_answers_by_their_targets():
     bench = Bench()
     for ttft_s in [0.1] * 8 + [2.0] * 2:
         bench.serve(ttft_s, tenant="search")
-    bench.start()
+    bench.start(tenant="search")
 
     window = bench.step()
 
     chat = window.routes["chat"]
     assert (chat.offered, chat.completed, chat.in_target) == (11, 10, 8)
-    assert window.tenants["search"].in_target == window.pools["main"].in_target == 8
+    assert window.tenants["search"] == chat
+    assert window.pools["main"].in_target == 8
     p50, _, p99 = window.latencies["chat"].ttft_s
     assert (p50, p99) == pytest.approx((0.1, 2.0), rel=0.11)
     assert window.latencies["chat"].tpot_s[0] == pytest.approx(0.02, rel=0.11)

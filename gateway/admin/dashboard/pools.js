@@ -1,7 +1,7 @@
 // Each pool, and each backend's three gates.
 
 import { flagged, h, showMore, table } from "./dom.js";
-import { UNKNOWN, compact, count, duration, gate, percent, plural, rate } from "./format.js";
+import { UNKNOWN, compact, count, duration, gate, percent, plural } from "./format.js";
 
 const BACKENDS_SHOWN = 8;
 const FULL_SHARE = 0.95;
@@ -36,9 +36,9 @@ export function pools(status, filter, expanded) {
 function facts(pool) {
   return h("p",
     h("span", h("b", `${count(pool.available)} of ${count(pool.backends)}`), " serving"),
-    h("span", "demand ", h("b", rate(pool.demand_replicas)), " replicas"),
+    h("span", "demand ", h("b", pool.demand_replicas.toFixed(1)), " replicas"),
     h("span", h("b", count(pool.replicas_wanted)), " wanted, with margins"),
-    pool.gate && h("span", "bound by ", h("b", gate(pool.gate))),
+    pool.gate && h("span", "tightest gate: ", h("b", gate(pool.gate))),
   );
 }
 

@@ -21,10 +21,11 @@ export function diagnosis(status, expanded) {
   const isExpanded = expanded.has("findings");
   const items = others.slice(0, isExpanded ? undefined : FINDINGS_SHOWN).map((finding) =>
     h("li", flagged(finding.severity, LABELS[finding.severity]),
-      h("span", finding.summary, " ", h("span.muted", finding.advice)),
+      h("span", `${finding.summary} ${finding.cause} `, h("span.muted", finding.advice)),
     ),
   );
-  return verdict(first.severity, LABELS[first.severity], first.summary, first.advice, [
+  const advice = [first.cause && h("b", `${first.cause} `), first.advice];
+  return verdict(first.severity, LABELS[first.severity], first.summary, advice, [
     items.length > 0 && h("ul", items),
     showMore("findings", others.length, FINDINGS_SHOWN, isExpanded),
   ]);
@@ -32,13 +33,13 @@ export function diagnosis(status, expanded) {
 
 export function disconnected(lastSeen, error) {
   const age = lastSeen ? `What is below dates from ${clock(lastSeen)}. ` : "";
-  return verdict("critical", "Disconnected", "The gateway is not answering.", `${age}Still trying: ${error}`);
+  return verdict("critical", "Disconnected", "The gateway is not answering.", `${age}Still trying (${error}).`);
 }
 
 function verdict(level, label, summary, advice, more) {
   return h(`div.verdict.${level}`,
     h("div.lead", mark(level),
-      h("div", h("h2", h("span.level", label), " ", summary), advice ? h("p", advice) : null),
+      h("div", h("h2", h("span.level", label), " ", summary), h("p", advice)),
     ),
     more,
   );

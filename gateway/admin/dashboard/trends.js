@@ -7,6 +7,7 @@ import { SHEDS, duration, rate, words } from "./format.js";
 // Rates are averaged over at least three points, and over more as the range grows.
 const LEAST_SMOOTHING_POINTS = 3;
 const RANGE_PER_SMOOTHING_POINT_S = 120;
+const SHORTEST_SPAN_S = 60; // a young history fills the chart, rather than its right edge
 
 const LOAD_LINES = [
   { label: "offered", colour: "text", dash: "dashed", width: 1.5, of: (t) => t.offered },
@@ -46,7 +47,8 @@ export class Trends {
 
   show(history, rangeS, route, nowS) {
     const end = history.at(-1)?.time ?? nowS;
-    const span = [end - rangeS, end];
+    const knownS = end - (history[0]?.time ?? end);
+    const span = [end - Math.min(rangeS, Math.max(knownS, SHORTEST_SPAN_S)), end];
     const points = history.filter((point) => point.time >= span[0]);
     const times = points.map((point) => point.time);
     const smoothing = Math.max(LEAST_SMOOTHING_POINTS, rangeS / RANGE_PER_SMOOTHING_POINT_S);
