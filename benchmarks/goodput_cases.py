@@ -21,6 +21,8 @@ SHORT_PROMPT_TOKENS = 4096
 SHORT_TTFT_S = 0.4
 LONG_TTFT_S = 5.0
 ENGINE = EngineSettings(prefix_caching=False)
+# A rival below this part of the best on seed 1 keeps its settings on the others, unsearched.
+CONTENDS = 0.9
 
 
 @dataclass(frozen=True)
@@ -121,10 +123,15 @@ def standings(case: Case, seed: int, cache_directory: Path | None) -> list[Stand
     # A change to the engine, the workload or the scoring shows in the winner's figures.
     if found and Figures.of(run_rival(scenario, found[0].rival)) == found[0].figures:
         return found
-    near = {standing.name: standing.rival for standing in _cached(cache_directory, case, 1)}
+    first = _cached(cache_directory, case, 1) if seed != 1 else []
+    near = {standing.name: standing for standing in first}
     found = []
     for name in RIVALS:
-        rival, run = best_run(scenario, name, near.get(name) if seed != 1 else None)
+        known = near.get(name)
+        if known and known.figures.goodput_rps < CONTENDS * first[0].figures.goodput_rps:
+            rival, run = known.rival, run_rival(scenario, known.rival)
+        else:
+            rival, run = best_run(scenario, name, known.rival if known else None)
         found.append(Standing(name, rival, Figures.of(run)))
     found.sort(key=lambda standing: standing.figures, reverse=True)
     if cache_directory:

@@ -35,6 +35,8 @@ _TIME_NAME = re.compile(
     r"(?:timestamp|arrivaltime|arrivedat|arrival|requesttime|starttime|createdat|created|datetime"
     r"|time|offset|date|ts|at|t)(?:utc|unix|epoch)?(s|sec|secs|seconds|ms|millis|us|ns)?"
 )
+# A spreadsheet's error values, such as #DIV/0! and #N/A, are bad cells rather than comments.
+_COMMENT = re.compile(r"\s*(?:#(?![A-Z/0]+[!?]|N/A)|//|```)")
 _EXPECTED = "columns such as timestamp, prompt_tokens and output_tokens"
 
 Row = tuple[int, Mapping[str, Any]]  # a line number, and values by plain name
@@ -152,7 +154,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _has_content(line: str) -> bool:
-    return bool(line.strip()) and not line.lstrip().startswith(("#", "//"))
+    return bool(line.strip()) and not _COMMENT.match(line)
 
 
 def _json_rows(path: Path, lines: list[str]) -> Iterator[Row]:
@@ -181,12 +183,13 @@ def _csv_rows(path: Path, lines: list[str]) -> Iterator[Row]:
     for name in _columns(names).values():
         if names.count(name) > 1:
             raise TraceError(f"{path}:{start}: two columns are named {name!r}")
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    body = (line + "\n" for line in lines[start:])
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
     try:
         for raw in reader:
             number = start + reader.line_num
             cells = [cell.strip() for cell in raw]
-            if not any(cells) or cells[0].startswith("#"):
+            if not any(cells) or _COMMENT.match(cells[0]):
                 continue
             if any(cells[len(names) :]):
                 cause = f"{len(cells)} values under {len(names)} columns"

@@ -12,6 +12,7 @@ _UNIT_S = {"ms": 1e-3, "millis": 1e-3, "us": 1e-6, "ns": 1e-9}
 _EPOCH_UNIT_S = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e8, 1.0))
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_\s])\d{3}(?:\1\d{3})*")
 _DECIMAL = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
+_GROUPED_DECIMAL = re.compile(_GROUPED.pattern + r"(?!\1)[.,]\d+")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.](\d\d?)[/.](\d\d?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
 _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?$")
@@ -65,6 +66,8 @@ class Times:
         text = value.strip()
         if not text:
             raise ValueError("the time is missing")
+        if grouped := _GROUPED_DECIMAL.fullmatch(text):
+            text = text.replace(grouped[1], "")
         if _DECIMAL.fullmatch(text):
             kind, seconds = self._number(text)
         elif clock := _TIME_OF_DAY.match(text.upper()):

@@ -25,6 +25,12 @@ FIRST_BACKOFF_S = 0.5
 BACKOFF_JITTER = 0.25
 
 
+def retry_delay_s(retry_after_s: float | None, tries: int, rng: random.Random) -> float:
+    if retry_after_s and retry_after_s <= MAX_RETRY_AFTER_S:
+        return retry_after_s
+    return FIRST_BACKOFF_S * 2.0 ** (tries - 1) * (1 - BACKOFF_JITTER * rng.random())
+
+
 class Target(NamedTuple):
     group: str
     slo: Slo
@@ -125,10 +131,8 @@ class Simulation:
         now = self.clock.now
         arrival = call.arrival
         if outcome in SHEDS and call.tries <= arrival.retries:
-            if not retry_after_s or retry_after_s > MAX_RETRY_AFTER_S:
-                jitter = 1 - BACKOFF_JITTER * self._rng.random()
-                retry_after_s = FIRST_BACKOFF_S * 2 ** (call.tries - 1) * jitter
-            again = Call(arrival, call.number, now + retry_after_s, call.tries + 1)
+            delay_s = retry_delay_s(retry_after_s, call.tries, self._rng)
+            again = Call(arrival, call.number, now + delay_s, call.tries + 1)
             self.clock.at(again.sent_at, self._send, again)
             return
         target = self.scenario.targets.get(call.number)
