@@ -8,9 +8,9 @@ from admission.affinity import PrefixCache
 from admission.claim import Ahead, Claim, Job
 from admission.evidence import Evidence, Totals
 from admission.lengths import OutputLengths
-from admission.pacing import AIM, Pacer
+from admission.pacing import Pacer
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
-from admission.prefill import PrefillBacklog
+from admission.prefill import PeerPrompts, PrefillBacklog
 from admission.projection import NOTHING, Cohort, Outlook
 from admission.request import Bound, Gate, Ticket, Usage
 from admission.signals import BackendInfo, EngineLoad
@@ -23,13 +23,15 @@ PIPELINE_STEPS = 1.5
 # Prompt sizes are estimates, so a first token may be late by this part of the prefill before it.
 SIZE_MARGIN = 0.12
 _RAMP_UP_S = 5.0
+# Learning from a first token costs as much as the rest of a request's admission, so it is rationed.
+_SAMPLE_GAP_S = 0.05
 _UNKNOWN_CONTEXT = 131_072
 
 
 class Share(NamedTuple):
     """This gateway's part of a backend that several gateways use."""
 
-    fraction: float  # of its KV, prefill backlog and prefill time
+    fraction: float  # of its KV cache
     slots: int
     peer_sequences: int = 0  # what the other gateways run there, which is not bypass traffic
     peer_kv_tokens: float = 0.0
@@ -119,6 +121,21 @@ class Backend:
         return model is None or not self.models or model in self.models
 
     @property
+    def idle(self) -> bool:
+        """Whether it runs nothing of ours, nor of another gateway's."""
+        if self.claims or self.share is None:
+            return not self.claims
+        return not (self.share.peer_sequences or self.prefill.owed_s)
+
+    @property
+    def foreign(self) -> tuple[float, float]:
+        """The sequences and KV tokens that are not in this ledger: peers', and bypass traffic."""
+        sequences, tokens, _ = self.evidence.correction
+        if self.share is None:
+            return sequences, tokens
+        return max(sequences, self.share.peer_sequences), max(tokens, self.share.peer_kv_tokens)
+
+    @property
     def requests(self) -> int:
         return len(self.claims)
 
@@ -182,7 +199,7 @@ class Backend:
 
     def batch(self) -> tuple[float, float]:
         """The sequences that decode in a step, and the KV tokens they read."""
-        foreign_sequences, foreign_tokens, _ = self.evidence.correction
+        foreign_sequences, foreign_tokens = self.foreign
         return self.decoding + foreign_sequences, self.decoding_kv_tokens + foreign_tokens
 
     def decode_step_s(self) -> float:
@@ -206,6 +223,8 @@ class Backend:
 
     def tpot_in_force_s(self, newcomer_s: float | None = None) -> float | None:
         strictest_s = min(self._targets, default=newcomer_s)
+        if self.share and self.share.peer_tpot_s:
+            strictest_s = min(self.share.peer_tpot_s, strictest_s or math.inf)
         if strictest_s is None:
             return None
         return max(min(strictest_s, newcomer_s or strictest_s), self.least_tpot_s)
@@ -252,7 +271,7 @@ class Backend:
         chunk = self.chunk_tokens
         owed_tokens = self.prefill.owed_tokens / self.engines
         steps: float = math.ceil(prefill_tokens / chunk)
-        if self.claims or self.evidence.correction.foreign_sequences:
+        if not self.idle or self.evidence.correction.foreign_sequences:
             steps = max(PIPELINE_STEPS + steps, 0.5 + (owed_tokens + prefill_tokens) / chunk)
         return Ahead(steps, owed_tokens, self.prefill.owed_s / self.engines)
 
@@ -289,13 +308,12 @@ class Backend:
         self._kv_reads += steps * (batch[1] + self.decoding * steps / 2)
 
         tpot_s = self.tpot_in_force_s()
-        if tpot_s is None or not self.decoding:
-            self.pacer.rest()
-        else:
+        if tpot_s is not None and self.decoding:
             self.pacer.run(steps, took_s, tpot_s)
-        if self.share and tpot_s:
-            spare = max(1 - step_s / (AIM * tpot_s), 0.02)
-            self.pacer.earn_share(took_s * spare * self.share.fraction, tpot_s)
+        elif tpot_s is not None and self.share and self.share.peer_tpot_s:
+            self.pacer.run((took_s - prefill_s) / step_s, took_s, tpot_s)
+        else:
+            self.pacer.rest()
 
         for claim, at in prefilled:
             if not claim.job.ticket.request.streaming:
@@ -315,13 +333,10 @@ class Backend:
 
     def take(self, claim: Claim, now: float) -> None:
         request = claim.job.ticket.request
-        step_s = self.decode_step_s()
         claim.granted_at = now
         claim.ahead = self.ahead_of(claim.prefill_tokens)
         claim.predicted_s = self.first_token_s(claim.prefill_tokens, claim.prefill_s)
-        claim.prefill_from = now + (PIPELINE_STEPS * step_s if self.claims else 0.0)
-        carried_s = step_s * claim.prefill_tokens / self.chunk_tokens
-        claim.prefill_takes_s = (claim.prefill_s + carried_s) / self.engines
+        self._owe_prefill(claim, now)
 
         self.served = True
         self.claims[claim.job.ticket] = claim
@@ -331,12 +346,23 @@ class Backend:
         self.cohorts[lengths].add(claim)
         self._count(claim, 1)
         self.most_sequences = max(self.most_sequences, self.sequences)
-        self.prefill.add(claim, self.budget_tokens)
-        self.pacer.charge(claim.prefill_s, shared=bool(self.share and self._targets))
         claim.cached_prefix = self.affinity and bool(request.prefix)
         if claim.cached_prefix:
             self.cache.hold(request)
         self._changed(freed=False)
+
+    def take_peer_prompts(self, tokens: float, attention_pairs: float, now: float) -> None:
+        prefill_s = tokens * self.speed.token_s + attention_pairs * self.speed.pair_s
+        self._owe_prefill(PeerPrompts(tokens, attention_pairs, prefill_s), now)
+        self._changed(freed=False)
+
+    def _owe_prefill(self, prompts: Claim | PeerPrompts, now: float) -> None:
+        step_s = self.decode_step_s()
+        prompts.prefill_from = now + (0.0 if self.idle else PIPELINE_STEPS * step_s)
+        carried_s = step_s * prompts.prefill_tokens / self.chunk_tokens
+        prompts.prefill_takes_s = (prompts.prefill_s + carried_s) / self.engines
+        self.prefill.add(prompts, self.budget_tokens)
+        self.pacer.charge(prompts.prefill_s)
 
     def _count(self, claim: Claim, sign: int) -> None:
         self.sequences += sign * claim.sequences
@@ -382,7 +408,7 @@ class Backend:
         if self.speed.samples:
             self.speed.note_ttft_error(took_s - claim.predicted_s - SIZE_MARGIN * prefill_s)
         step_s = self.decode_step_s()
-        if self.speed.settled and now - self._sampled_at < 4 * step_s:
+        if self.speed.settled and now - self._sampled_at < max(4 * step_s, _SAMPLE_GAP_S):
             return
         # Only a first token that mostly waited for its own prompt says how fast prompts go.
         behind_s = self.prefill.sent_behind_s(claim, before=now - 2 * step_s)

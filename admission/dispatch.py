@@ -97,7 +97,7 @@ class Dispatch:
                             partial(_among, [r for r in routes[pool] if name in r.borrow]),
                         )
         rechecks = (
-            b.recheck_at for name in spare for b in pools[name].usable if b.claims or b.closed
+            b.recheck_at for name in spare for b in pools[name].usable if b.closed or not b.idle
         )
         return min(rechecks, default=math.inf)
 
@@ -114,6 +114,7 @@ class Dispatch:
         backends = list(backends)
         wanted: set[Backend] = set()
         holds: list[Hold] = []
+        awaited: set[Backend] = set()  # by requests that are on time and short of pace, not room
         blocked = 0
         while backends and blocked < _MOST_BLOCKED and (turn := queue.next_turn(included, now)):
             job = turn.job
@@ -123,6 +124,8 @@ class Dispatch:
                 continue
             eligible = _eligible(turn, backends, borrowing=waiting is not serving)
             barred = {hold.backend for hold in holds if hold.bars(turn, now)}
+            if job.ticket.late and not turn.earned:
+                barred |= awaited
             candidates = [backend for backend in eligible if backend not in barred]
             if not candidates:
                 if eligible:
@@ -145,6 +148,8 @@ class Dispatch:
                 if waiting is serving:
                     job.held_by(placed)
                 wanted.update(candidates)
+                if not job.ticket.late and placed.gate in (Gate.TPOT, Gate.YIELDED):
+                    awaited.update(candidates)
                 if placed.gate not in (Gate.YIELDED, Gate.ROUTE_LIMIT):
                     holds.append(Hold(min(candidates, key=_fullness), turn))
                 queue.pass_line(turn)

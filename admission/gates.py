@@ -22,8 +22,9 @@ _KV_SIGMAS = 2.5
 _KV_USABLE = 0.96
 # A prompt may be expected to spoil this many running answers for each TPOT target's worth of
 # prefill that it brings, and this many times more when it can wait no longer.
-_SPOILED_PER_TARGET = 0.015
-_LAST_CHANCE = 4.0
+_SPOILED_PER_TARGET = 0.03
+_LAST_CHANCE = 2.5
+_POW = 0.5
 # The learned margin may take no more than this part of a TTFT target.
 _MOST_MARGIN = 0.35
 # A guest leaves this part of the slots, KV and TPOT free for the pool's own traffic.
@@ -54,14 +55,14 @@ def closed(backend: Backend, now: float) -> Bound | None:
 
 def _closed(backend: Backend, now: float) -> Bound | None:
     slots = backend.slots_limit(now)
-    if not backend.claims:
+    if backend.idle:
         return None if slots else Bound(Gate.SLOTS, 1, 0)
     fraction = backend.share.fraction if backend.share else 1.0
-    used = backend.sequences + fraction * backend.bypass_sequences
+    used = backend.sequences + int(fraction * backend.bypass_sequences)
     if used + 1 > slots:
         return Bound(Gate.SLOTS, used + 1, slots)
     # The backlog is judged without the newcomer, so a prompt larger than the budget still runs.
-    backlog_limit = fraction * backend.backlog_limit_tokens
+    backlog_limit = backend.backlog_limit_tokens
     if backend.prefill.backlog_tokens >= backlog_limit:
         return Bound(Gate.TOKEN_BUDGET, backend.prefill.backlog_tokens, backlog_limit)
     tpot_s = backend.tpot_in_force_s()
@@ -69,14 +70,12 @@ def _closed(backend: Backend, now: float) -> Bound | None:
         credit_s = backend.pacer.credit_s(tpot_s)
         if backend.prefill.owed_s >= credit_s:
             return Bound(Gate.PACING, backend.prefill.owed_s, credit_s)
-        if backend.share and backend.pacer.share_credit_s() < 0:
-            return Bound(Gate.PACING, -backend.pacer.share_credit_s(), 0.0)
     return None
 
 
 def refusal(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound | None:
     """Why an open backend cannot take this claim, if so."""
-    if not backend.claims:
+    if backend.idle:
         return None
     tpot_s = backend.tpot_in_force_s(_stricter(claim.tpot_s, terms.host_tpot_s))
     room = _GUEST_ROOM if terms.guest else 1.0
@@ -84,8 +83,8 @@ def refusal(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound |
         _slots(backend, claim, room, now)
         or _route_share(backend, claim, now)
         or (_guest_backlog(backend, tpot_s) if terms.guest else None)
-        or _peak(backend, claim, room, tpot_s)
         or _spoiled(backend, claim, terms, now)
+        or _peak(backend, claim, room, tpot_s)
     )
 
 
@@ -110,7 +109,10 @@ def kv_limit_tokens(backend: Backend) -> float:
     if backend.share is None:
         return _KV_USABLE * backend.kv_capacity - foreign_tokens
     bypass_tokens = foreign_tokens * backend.bypass_sequences / max(foreign_sequences, 1)
-    return backend.share.fraction * (_KV_USABLE * backend.kv_capacity - bypass_tokens)
+    usable_tokens = _KV_USABLE * backend.kv_capacity - bypass_tokens
+    # One request that is larger than our whole share may take what the other gateways leave.
+    left_tokens = 0.0 if backend.claims else usable_tokens - backend.share.peer_kv_tokens
+    return max(backend.share.fraction * usable_tokens, left_tokens)
 
 
 def kv_peak_tokens(
@@ -134,6 +136,8 @@ def _stricter(first_s: float | None, second_s: float | None) -> float | None:
 
 def _slots(backend: Backend, claim: Claim, room: float, now: float) -> Bound | None:
     limit = math.ceil(room * backend.slots_limit(now))
+    if backend.share and not backend.claims:  # as with KV, for one larger than our whole share
+        limit = max(limit, backend.whole_slots - backend.share.peer_sequences)
     needed = backend.sequences + claim.sequences
     return Bound(Gate.SLOTS, needed, limit) if needed > limit else None
 
@@ -165,7 +169,7 @@ def _guest_backlog(backend: Backend, tpot_s: float | None) -> Bound | None:
 def _peak(backend: Backend, claim: Claim, room: float, tpot_s: float | None) -> Bound | None:
     """KV use and the decode step must both hold at their projected peaks."""
     speed = backend.speed
-    foreign_sequences, foreign_tokens, _ = backend.evidence.correction
+    foreign_sequences, foreign_tokens = backend.foreign
     kv_limit = room * kv_limit_tokens(backend)
     step_limit_s = math.inf if tpot_s is None else room * AIM * tpot_s
 
@@ -206,7 +210,9 @@ def _spoiled(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound 
         cohort.spoiled(backend.steps, now, step_s, backend.least_tpot_s, owed, added)
         for cohort in backend.cohorts.values()
     )
-    allowed = _SPOILED_PER_TARGET * max(1.0, claim.prefill_s / tpot_s)
+    if backend.share and backend.sequences:  # the other gateways' answers fare as ours do
+        spoiled *= 1 + backend.share.peer_sequences / backend.sequences
+    allowed = _SPOILED_PER_TARGET * max(1.0, claim.prefill_s / tpot_s) ** _POW
     if terms.last_chance:
         allowed *= _LAST_CHANCE
     return Bound(Gate.TPOT, spoiled, allowed) if spoiled > allowed else None

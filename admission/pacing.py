@@ -16,20 +16,14 @@ class Pacer:
     def __init__(self) -> None:
         self._balance_s = 0.0
         self._last_prefill_s = 0.0
-        self._share_s = 0.0
         self._resting = True
 
     def credit_s(self, tpot_s: float) -> float:
         return _MOST_CREDIT * tpot_s if self._resting else self._balance_s
 
-    def share_credit_s(self) -> float:
-        """A second account, for this gateway's share of a backend that several use."""
-        return self._share_s
-
     def rest(self) -> None:
         """Nothing with a target is decoding, so nobody is owed anything."""
         self._resting = True
-        self._share_s = max(self._share_s, 0.0)
 
     def run(self, steps: float, took_s: float, tpot_s: float) -> None:
         balance_s = self.credit_s(tpot_s) + steps * AIM * tpot_s - took_s
@@ -39,10 +33,5 @@ class Pacer:
         self._balance_s = min(max(balance_s, floor_s), _MOST_CREDIT * tpot_s)
         self._resting = False
 
-    def earn_share(self, seconds: float, tpot_s: float) -> None:
-        self._share_s = min(self._share_s + seconds, _MOST_CREDIT * tpot_s)
-
-    def charge(self, prefill_s: float, *, shared: bool) -> None:
+    def charge(self, prefill_s: float) -> None:
         self._last_prefill_s = prefill_s
-        if shared:
-            self._share_s -= prefill_s

@@ -38,7 +38,7 @@ def ranked(job: Job, backends: list[Backend], random: Random) -> list[Backend]:
         tokens = request.prompt_tokens + backend.prefill.owed_tokens
         if backend.affinity:
             tokens -= backend.cache.cached_tokens(request)
-        foreign_sequences, foreign_tokens, _ = backend.evidence.correction
+        foreign_sequences, foreign_tokens = backend.foreign
         load = backend.sequences + foreign_sequences
         load += (backend.kv_tokens + foreign_tokens) / _KV_TOKENS_PER_SEQUENCE
         if backend.speed.base_s > _SAME_SPEED * fastest_s:
@@ -118,7 +118,7 @@ def place(
             )
             if bound is None:
                 return backend, claim
-            _remember_refusal(job, backend, bound, now)
+            _remember_refusal(claim, backend, bound, now)
         if stopped is None or stopped.gate is Gate.TTFT:
             stopped = bound
     return stopped or Bound(Gate.YIELDED, 0, 0)
@@ -132,14 +132,17 @@ def could_be_on_time(job: Job, backends: list[Backend], now: float) -> bool:
     return any(gates.lateness(backend, backend.price(job), now) is None for backend in nearest)
 
 
-def _remember_refusal(job: Job, backend: Backend, bound: Bound, now: float) -> None:
+def _remember_refusal(claim: Claim, backend: Backend, bound: Bound, now: float) -> None:
     if bound.gate is Gate.TTFT:
         return  # it no longer applies once the job is late
     if len(backend.refusals) > 4 * _MOST_TRIED:
         backend.refusals.clear()
     # A projected peak moves slowly until something ends, and that clears this memory.
     steps = 4.0 if bound.gate in (Gate.KV, Gate.DECODE_STEP, Gate.ROUTE_LIMIT) else 0.5
-    backend.refusals[job] = bound, now + steps * backend.decode_step_s()
+    wait_s = steps * backend.decode_step_s()
+    if bound.gate is Gate.TPOT:  # the slack that a large prompt lacks takes time to build
+        wait_s += claim.prefill_s / 3
+    backend.refusals[claim.job] = bound, now + wait_s
 
 
 def _gap_too_long(job: Job, backend: Backend, pool: PoolState) -> Bound | None:

@@ -5,8 +5,21 @@ and for requests that do not stream, progress is modelled.
 """
 
 from collections import deque
+from dataclasses import dataclass
 
 from admission.claim import Claim
+
+
+@dataclass(slots=True, eq=False)
+class PeerPrompts:
+    """What another gateway said it sent. It is worked off by the model alone."""
+
+    prefill_tokens: float
+    attention_pairs: float
+    prefill_s: float
+    prefill_from: float = 0.0
+    prefill_takes_s: float = 0.0
+    unprefilled: float = 1.0
 
 
 class PrefillBacklog:
@@ -15,7 +28,7 @@ class PrefillBacklog:
         self.owed_tokens = 0.0
         self.done_tokens = 0.0  # these two count from the start
         self.done_pairs = 0.0
-        self._queue: deque[Claim] = deque()
+        self._queue: deque[Claim | PeerPrompts] = deque()
         # A stream counts for up to a step's tokens until its first token proves the model right,
         # so a silent engine is not sent more and more.
         self._unproven: dict[Claim, float] = {}
@@ -26,11 +39,11 @@ class PrefillBacklog:
     def backlog_tokens(self) -> float:
         return self.owed_tokens + self._unproven_tokens - self._modelled_unproven_tokens
 
-    def add(self, claim: Claim, budget_tokens: int) -> None:
+    def add(self, claim: Claim | PeerPrompts, budget_tokens: int) -> None:
         self._queue.append(claim)
         self.owed_s += claim.prefill_s
         self.owed_tokens += claim.prefill_tokens
-        if claim.job.ticket.request.streaming:
+        if isinstance(claim, Claim) and claim.job.ticket.request.streaming:
             tokens = self._unproven[claim] = min(claim.prefill_tokens, budget_tokens)
             self._unproven_tokens += tokens
             self._modelled_unproven_tokens += tokens
@@ -58,7 +71,8 @@ class PrefillBacklog:
                 self._work_off(claim, part, counts=True)
                 if claim.unprefilled:
                     break
-                done.append((claim, at))
+                if isinstance(claim, Claim):
+                    done.append((claim, at))
             self._queue.popleft()
         self._settle()
         return owed_s - self.owed_s, done
@@ -73,8 +87,8 @@ class PrefillBacklog:
                 total_s += other.prefill_s
         return total_s
 
-    def _work_off(self, claim: Claim, part: float, *, counts: bool) -> None:
-        floor = self._unproven.get(claim, 0.0)
+    def _work_off(self, claim: Claim | PeerPrompts, part: float, *, counts: bool) -> None:
+        floor = self._unproven.get(claim, 0.0) if isinstance(claim, Claim) else 0.0
         left_before = claim.unprefilled * claim.prefill_tokens
         claim.unprefilled -= part
         left = claim.unprefilled * claim.prefill_tokens

@@ -56,7 +56,7 @@ class SharedQuotas:
         gone: Collection[str],
         now: float,
     ) -> None:
-        """`peers` holds each one's latest report. Those that are `gone` are in it for the last time."""
+        """`peers` holds their latest reports, and for the last time those that are `gone`."""
         for quota in quotas.values():
             quota.elsewhere = 0
         for peer, tenants in peers.items():

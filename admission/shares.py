@@ -29,7 +29,7 @@ class Part(NamedTuple):
     """Of one backend."""
 
     slots: int
-    fraction: float  # of its KV cache, prefill backlog and pacing credit
+    fraction: float  # of its KV cache
 
 
 NOTHING = Part(0, 0.0)

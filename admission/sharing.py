@@ -4,7 +4,7 @@
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from admission.request import Ticket
 from admission.shared_quotas import SharedQuotas, Spendings, spendings
 from admission.shares import NOTHING, Claims, Part, Position, Rebalancer
 
+# Prompts are announced at once, but no oftener than this, which is under an engine step.
+ANNOUNCE_GAP_S = 0.005
 # A backlog counts as the demand that would clear it in this long.
 _BACKLOG_HORIZON_S = 2.0
 _MAX_HINTS = 1024  # kept between two rounds; some thousands of requests a second
@@ -26,6 +28,13 @@ class Load(NamedTuple):
     sequences: int
     kv_tokens: float
     tpot_s: float | None  # the strictest target among them
+
+
+class Sent(NamedTuple):
+    """Prompts that have just gone to one backend, less their cached parts."""
+
+    tokens: float
+    attention_pairs: float
 
 
 class Hint(NamedTuple):
@@ -55,11 +64,15 @@ class Learned:
 class Sharing:
     """A round is `report`, the exchange, then `hear` or `lose_contact`. Dispatch after it."""
 
-    def __init__(self, controller: Controller, name: str) -> None:
+    def __init__(self, controller: Controller, name: str, on_sent: Callable[[], None]) -> None:
+        """`on_sent` is called in the middle of a dispatch, once `take_sent` has something."""
         self.rebalancer = Rebalancer(name)
         self.peers: dict[str, Report] = {}
         self._controller = controller
         self._hints: deque[Hint] = deque(maxlen=_MAX_HINTS)
+        self._sent: dict[str, Sent] = {}
+        self._on_sent = on_sent
+        self._in_contact = False
         self._quotas = SharedQuotas()
         self._inherited_speeds: set[str] = set()
         controller.start_backends_with(Share(NOTHING.fraction, NOTHING.slots))
@@ -97,13 +110,27 @@ class Sharing:
         self._quotas.apply(self._controller.tenants, tenants, gone, now)
         for name in gone:
             self.peers.pop(name, None)
+        self._in_contact = True
         self._enforce()
         return gone
 
     def lose_contact(self, now: float) -> None:
         self.rebalancer.lose_contact(now)
+        self._in_contact = False
         self._quotas.carry_on(self._controller.tenants, 1 + len(self.live_peers), now)
         self._enforce()
+
+    def take_sent(self) -> dict[str, Sent]:
+        """By backend. Pass it on at once: a prefill is over within a round."""
+        sent, self._sent = self._sent, {}
+        return sent
+
+    def apply_sent(self, sent: Mapping[str, Sent], now: float) -> None:
+        for name, (tokens, attention_pairs) in sent.items():
+            backend = self._controller.backends.get(name)
+            if backend is not None and tokens > 0:
+                backend.advance(now)
+                backend.take_peer_prompts(tokens, attention_pairs, now)
 
     def take_hints(self) -> list[Hint]:
         hints = list(self._hints)
@@ -139,8 +166,17 @@ class Sharing:
 
     def _note_lease(self, ticket: Ticket) -> None:
         request, lease = ticket.request, ticket.lease
-        if request.prefix and lease is not None and lease.backend.affinity:
-            self._hints.append(Hint(lease.backend.name, request.prefix, request.prefix_tokens))
+        assert lease is not None
+        backend = lease.backend
+        if request.prefix and backend.affinity:
+            self._hints.append(Hint(backend.name, request.prefix, request.prefix_tokens))
+        if self._in_contact and self.peers:
+            claim = backend.claims[ticket]
+            tokens, pairs = self._sent.get(backend.name, (0.0, 0.0))
+            self._sent[backend.name] = Sent(
+                tokens + claim.prefill_tokens, pairs + claim.attention_pairs
+            )
+            self._on_sent()
 
     def _pool_demands(self, now: float) -> dict[str, float]:
         """For each pool, what this gateway's arrivals and its queue ask of each backend."""
@@ -163,6 +199,11 @@ class Sharing:
                 sum(load.kv_tokens for load in loads),
                 min((load.tpot_s for load in loads if load.tpot_s), default=None),
             )
+            if not self._in_contact and self.peers:
+                # Their reports are stale, but the engine's gauges show what they run.
+                sequences, kv_tokens, _ = backend.evidence.correction
+                sequences = min(round(sequences), backend.whole_slots - part.slots)
+                share = share._replace(peer_sequences=sequences, peer_kv_tokens=kv_tokens)
             if share != backend.share:
                 backend.share = share
                 backend.recheck()

@@ -14,6 +14,7 @@ from admission.controller import Controller
 from admission.policy import Mode
 from admission.shares import ROUND_S, SETTLE_S, Claims
 from admission.sharing import Report, Sharing
+from backends.cluster.announcer import Announcer
 from backends.cluster.orders import Orders
 from backends.cluster.records import HintBatch, Knowledge, decode, encode
 from backends.cluster.settings import RedisSettings
@@ -48,8 +49,10 @@ class Cluster:
         self._fleet = fleet
         self._sizer = sizer
         self._on_change = on_change
-        self._sharing = Sharing(controller, self.name)
+        sent = asyncio.Event()
+        self._sharing = Sharing(controller, self.name, on_sent=sent.set)
         self._store = Store(settings, self.name)
+        self._announcer = Announcer(self.name, self._store, self._sharing, sent)
         self._orders = Orders()
         self._mode: Mode | None = None  # the override, as last seen or set from here
         self._report = Report(Claims(0, {}))
@@ -64,12 +67,14 @@ class Cluster:
     async def join(self) -> None:
         """Return when this gateway has a share to serve from, or has waited long enough."""
         self._task = asyncio.create_task(self._run())
+        self._announcer.start()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._joined.wait(), JOIN_LIMIT_S)
 
     async def leave(self) -> None:
         """Hand our shares back at once. Call it after the last lease has ended."""
         self._leaving = True  # not a cancellation, which redis-py may swallow
+        await self._announcer.close()
         if self._task is not None:
             await asyncio.wait([self._task])
         if self._connected:
@@ -146,6 +151,7 @@ class Cluster:
             details = {"reason": error, "gateways": 1 + len(self._sharing.live_peers)}
             log.warning("Redis is lost; carrying on with this gateway's last share", extra=details)
         self._connected, self._error = False, error
+        self._store.distrust_subscription()
         self._sharing.lose_contact(time.monotonic())
 
     def _hints(self) -> bytes | None:

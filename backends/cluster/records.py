@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from admission.sharing import Hint, Learned, Report
+from admission.sharing import Hint, Learned, Report, Sent
 
-_LARGEST = 2.0**53
+_LARGEST = 2.0**53  # past this a float no longer counts in ones
 
 
 class Order(NamedTuple):
@@ -25,12 +25,18 @@ class HintBatch:
 
 
 @dataclass(frozen=True, slots=True)
+class Announcement:
+    gateway: str
+    sent: dict[str, Sent]  # by backend
+
+
+@dataclass(frozen=True, slots=True)
 class Knowledge:
     admission: Learned
     calibrations: dict[str, list[float]]  # of prompt sizes, by model
 
 
-Record = TypeVar("Record", Order, Report, HintBatch, Knowledge)
+Record = TypeVar("Record", Order, Report, HintBatch, Announcement, Knowledge)
 
 
 def encode(record: Record) -> bytes:
@@ -52,6 +58,9 @@ def _amounts(record: object) -> Iterator[float]:
         yield record.given_at
     elif isinstance(record, HintBatch):
         yield from (hint.prefix_tokens for hint in record.hints)
+    elif isinstance(record, Announcement):
+        for sent in record.sent.values():
+            yield from sent
     elif isinstance(record, Report):
         for (slots, fraction), demand in record.claims.stakes.values():
             yield from (slots, fraction, demand)

@@ -7,11 +7,12 @@ formats do not misread each other, and a fleet that is gone leaves nothing behin
     NAMESPACE:v1:orders     hash    drains and the mode override
     NAMESPACE:v1:hints      stream  batches of prefix hashes, and the backend that got each
     NAMESPACE:v1:learned    string  speeds, output lengths and token calibration
+    NAMESPACE:v1:sent:DB    channel prompts that were just sent; channels span databases, hence DB
 """
 
 import asyncio
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +63,10 @@ class Store:
         self._learned_key = f"{prefix}:learned"
         self._hints_from = b"-"
         self._client = _connect(settings)
+        database = self._client.connection_pool.connection_kwargs.get("db", 0)
+        self._sent_channel = f"{prefix}:sent:{database}"
+        self._subscription: Any = None
+        self._subscription_suspect = False
 
     async def exchange(self, writes: Writes) -> Reads:
         """Atomic, so that of any two gateways at least one sees the other's latest claim."""
@@ -98,7 +103,39 @@ class Store:
                 learned = await self._client.get(self._learned_key)
         return learned if isinstance(learned, bytes) else None
 
+    async def announce(self, announcement: bytes) -> None:
+        with _as_store_error():
+            async with asyncio.timeout(TIMEOUT_S):
+                await self._client.publish(self._sent_channel, announcement)
+
+    async def next_announcement(self, wait_s: float) -> bytes | None:
+        if self._subscription_suspect:
+            await self.stop_listening()
+        try:
+            with _as_store_error():
+                if self._subscription is None:
+                    self._subscription = self._client.pubsub(ignore_subscribe_messages=True)
+                    async with asyncio.timeout(TIMEOUT_S):
+                        await self._subscription.subscribe(self._sent_channel)
+                message = await self._subscription.get_message(timeout=wait_s)
+        except StoreError:
+            self._subscription_suspect = True
+            raise
+        return message["data"] if message else None
+
+    def distrust_subscription(self) -> None:
+        """A connection that only listens cannot tell that its server has vanished."""
+        self._subscription_suspect = True
+
+    async def stop_listening(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        self._subscription_suspect = False
+        if subscription is not None:
+            with contextlib.suppress(RedisError, OSError):
+                await subscription.aclose()
+
     async def close(self) -> None:
+        await self.stop_listening()
         await self._client.connection_pool.disconnect()
 
 
@@ -106,7 +143,7 @@ def _connect(settings: RedisSettings) -> redis.Redis:
     url = settings.url
     if url.startswith("valkey"):  # the same protocol under another name
         url = "redis" + url.removeprefix("valkey")
-    # No retries: the next exchange is a fresher one. A socket timeout bounds the clean-up too.
+    # No retries: the next exchange is a fresher one.
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_connect_timeout": TIMEOUT_S}
     if settings.password is not None:
         options["password"] = settings.password
@@ -116,7 +153,7 @@ def _connect(settings: RedisSettings) -> redis.Redis:
     return client
 
 
-@contextmanager
+@contextlib.contextmanager
 def _as_store_error() -> Iterator[None]:
     try:
         yield

@@ -185,6 +185,22 @@ async def test_drains_and_the_mode_hold_everywhere_and_outlast_an_empty_redis(
         assert min([await client.ttl(key) for key in keys]) > 0
 
 
+async def test_a_prompt_sent_through_one_gateway_is_in_the_others_backlog_after_a_redis_restart(
+    start_redis, start_replica, join, http
+):
+    server, replica = await start_redis(), await start_replica()
+    first, second = await asyncio.gather(join(server.url, replica), join(server.url, replica))
+    await server.kill()
+    await server.start()
+    prefill = second.controller.backends[replica.url].prefill
+
+    async def heard():
+        await send(http, first, 1, text=" word" * 500)
+        return prefill.owed_tokens + prefill.done_tokens
+
+    await wait_until(heard)
+
+
 async def test_a_tenants_rate_is_spent_once_and_a_newcomer_knows_it(
     start_redis, start_replica, join, http
 ):
