@@ -49,6 +49,7 @@ class Job:
     holding_since: float | None = None  # since when it has kept a backend from others
     charged_tokens: float | None = None  # to its tenant's quota, until the real count is known
     timer: Entry | None = None
+    waited: bool = False  # it was still there after the dispatch that it arrived in
 
     def count_running(self, change: int) -> None:
         for counts in (self.state, self.quota):

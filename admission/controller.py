@@ -91,7 +91,7 @@ class Controller:
             if isinstance(job, Outcome):
                 self._shed(old, job, now)
                 continue
-            job.quota, job.charged_tokens = old.quota, old.charged_tokens
+            job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
             job.needs = job.needs._replace(avoid=old.needs.avoid)
             old.state.waiting -= 1
             job.state.waiting += 1
@@ -199,6 +199,9 @@ class Controller:
         if isinstance(job, Outcome):
             self._end(ticket, job, now)
             return ticket
+        if not intake.has_prospects(job, self._roster):
+            self._end(ticket, Outcome.NO_BACKEND, now)
+            return ticket
 
         if quota := self.tenants.get(request.tenant or ""):
             if shortage := quota.shortage(request.prompt_tokens, now):
@@ -231,6 +234,7 @@ class Controller:
                 recheck_at = self._dispatch.run(self.pools, now)
                 self._run_timers(now, inclusive=True)
                 for job in arrivals:
+                    job.waited = True
                     self._shed_if_no_room(job, now)
                 if (timer_at := self._waiting.next_timer_at) is not None:
                     self.wake_at = min(timer_at, max(recheck_at, now + _MIN_WAKE_S))
@@ -265,11 +269,7 @@ class Controller:
             elif not ticket.late and job.late_at <= now:
                 self._demote(job, now)
             else:
-                served = any(
-                    self.pools[n].candidates(job.needs)
-                    for n in (job.pool, *job.route.borrow)
-                    if n in self.pools
-                )
+                served = intake.has_backend(job, self._roster)
                 self._shed(job, Outcome.QUEUE_TIMEOUT if served else Outcome.NO_BACKEND, now)
 
     def _demote(self, job: Job, now: float) -> None:
@@ -321,8 +321,10 @@ class Controller:
     def _grant(self, turn: Turn, backend: Backend, claim: Claim, now: float) -> None:
         job, ticket = turn.job, turn.job.ticket
         pool = self.pools[job.pool]
-        if now > ticket.arrived_at or ticket.would:
+        if job.waited or ticket.would:
             self._note_held_back(job, now)
+        else:
+            ticket.bound = None
         self._waiting.leave(job, now)
         backend.take(claim, now)
         borrowed = backend.pool != job.pool

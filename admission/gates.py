@@ -20,11 +20,11 @@ from admission.request import Bound, Gate
 # part of the cache. The rest covers errors that all estimates share.
 _KV_SIGMAS = 2.5
 _KV_USABLE = 0.96
-# A prompt may be expected to spoil this many running answers for each TPOT target's worth of
-# prefill that it brings, and this many times more when it can wait no longer.
-_SPOILED_PER_TARGET = 0.03
-_LAST_CHANCE = 2.5
-_POW = 0.5
+# A prompt whose prefill takes one TPOT target may be expected to spoil this many running answers.
+# Most spoil far fewer, so about 2% miss in all. The allowance grows with the square root of the
+# prefill, so that long prompts can start, and again once half of a request's patience is gone.
+_SPOILED_PER_TARGET = 0.06
+_LAST_CHANCE = 1.5
 # The learned margin may take no more than this part of a TTFT target.
 _MOST_MARGIN = 0.35
 # A guest leaves this part of the slots, KV and TPOT free for the pool's own traffic.
@@ -212,7 +212,7 @@ def _spoiled(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound 
     )
     if backend.share and backend.sequences:  # the other gateways' answers fare as ours do
         spoiled *= 1 + backend.share.peer_sequences / backend.sequences
-    allowed = _SPOILED_PER_TARGET * max(1.0, claim.prefill_s / tpot_s) ** _POW
+    allowed = _SPOILED_PER_TARGET * math.sqrt(max(1.0, claim.prefill_s / tpot_s))
     if terms.last_chance:
         allowed *= _LAST_CHANCE
     return Bound(Gate.TPOT, spoiled, allowed) if spoiled > allowed else None

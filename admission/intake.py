@@ -8,6 +8,7 @@ from admission import placement
 from admission.backend import Backend
 from admission.claim import Job, Needs
 from admission.policy import Policy, Slo
+from admission.pool import PoolState
 from admission.request import Outcome, Request, Ticket
 from admission.roster import Roster
 from admission.route import RouteState
@@ -49,13 +50,27 @@ def make_job(
     ticket.pool = names[0]
     own = usable.get(ticket.pool, [])
     lent = [b for backends in roster.with_model(found.borrow, model).values() for b in backends]
-    if not own and not lent and not route.background:
-        return Outcome.NO_BACKEND
 
     needs = Needs(model, _context_class(own, request))
     job = Job(ticket, route, ticket.pool, needs, routes[route.name])
     placement.appraise(job, [b for b in own + lent if needs.met_by(b)] or lent, random, now)
     return job
+
+
+def has_backend(job: Job, roster: Roster) -> bool:
+    return any(pool.candidates(job.needs) for pool in _pools_for(job, roster))
+
+
+def has_prospects(job: Job, roster: Roster) -> bool:
+    """Whether waiting could help. A backend that a reload has just added is read in a moment."""
+    if job.route.background or has_backend(job, roster):
+        return True
+    backends = (backend for pool in _pools_for(job, roster) for backend in pool.backends)
+    return any(b.info is None and b.available and not b.draining for b in backends)
+
+
+def _pools_for(job: Job, roster: Roster) -> list[PoolState]:
+    return [roster.pools[name] for name in (job.pool, *job.route.borrow) if name in roster.pools]
 
 
 def reassign(job: Job, failed: Backend, policy: Policy, roster: Roster, *, longer: bool) -> bool:
@@ -84,8 +99,7 @@ def reassign(job: Job, failed: Backend, policy: Policy, roster: Roster, *, longe
                 job.needs = relaxed
                 return True
     job.needs = needs._replace(min_context=0)
-    lenders = [roster.pools[name] for name in route.borrow if name in roster.pools]
-    return not longer and job.pool in roster.pools and any(p.candidates(job.needs) for p in lenders)
+    return not longer and job.pool in roster.pools and has_backend(job, roster)
 
 
 def _overridden(slo: Slo, override: Slo | None) -> Slo:

@@ -78,8 +78,23 @@ class PoolState:
             # Replicas of different speeds add up by what each can carry.
             needs = [replicas_needed(demands, backend, now) for backend in backends]
             replicas = len(needs) / sum(1 / need for need in needs) if needs and all(needs) else 0.0
-            self._replicas = now, replicas
+            # Until answers have ended their length is unknown, but what they hold is not.
+            held = sum(self._held_by_hosts(backend) for backend in self.backends)
+            self._replicas = now, max(replicas, held)
         return self._replicas[1]
+
+    def _held_by_hosts(self, backend: Backend) -> float:
+        """The part of a backend that this pool's own foreground requests hold."""
+        own = sum(
+            cohort.sequences
+            for cohort in backend.cohorts.values()
+            if not (job := cohort.claims[0].job).route.background and job.pool == self.pool.name
+        )
+        slots = own / backend.configured_slots
+        if not own or not backend.kv_capacity:
+            return slots
+        kv_tokens = backend.kv_tokens - backend.shared_kv_tokens
+        return max(slots, kv_tokens / backend.kv_capacity * own / backend.sequences)
 
     def stopped_by(self, bound: Bound) -> None:
         """Nobody can start, so this is what holds every route back."""

@@ -6,16 +6,17 @@ _BOUNDS = {
     Gate.SLOTS: "it needed {needed:,.0f} sequence slots of {limit:,.0f}",
     Gate.TOKEN_BUDGET: "{needed:,.0f} prompt tokens awaited prefill, of at most {limit:,.0f}",
     Gate.KV: "KV use would have peaked at {needed:,.0f} tokens, against a limit of {limit:,.0f}",
-    Gate.DECODE_STEP: "a step would have taken {needed_time}, against a limit of {limit_time}",
-    Gate.PACING: "prefill was {over_time} ahead of what running answers' TPOT allows",
+    Gate.DECODE_STEP: "a step would have taken {needed}, against a limit of {limit}",
+    Gate.PACING: "prefill was {over} ahead of what running answers' TPOT allows",
     Gate.TPOT: "its prefill would have spoiled {needed:.2f} answers' TPOT, of at most {limit:.2f}",
-    Gate.TTFT: "its first token was predicted at {needed_time}, against a target of {limit_time}",
+    Gate.TTFT: "its first token was predicted at {needed}, against a target of {limit}",
     Gate.ROUTE_LIMIT: "its route would have been at {needed:.0%} against a limit of {limit:.0%}",
     Gate.YIELDED: "the room was kept for other requests",
     Gate.QUEUE: "the queue was at {needed:.0%} of its limit",
     Gate.QUOTA: "its tenant would have been at {needed:.0%} of a limit",
-    Gate.GATEWAY: "the gateway's own event loop lagged by {needed_time}",
+    Gate.GATEWAY: "the gateway's own event loop lagged by {needed}",
 }
+_TIMED = {Gate.DECODE_STEP, Gate.PACING, Gate.TTFT, Gate.GATEWAY}
 
 _REFUSALS = {
     Outcome.QUEUE_FULL: "Shed from a full queue",
@@ -33,7 +34,7 @@ _REFUSALS = {
 
 def describe(ticket: Ticket) -> str:
     why = f": {describe_bound(ticket.bound)}" if ticket.bound else ""
-    waited = f" after {_time(ticket.queue_s)}" if ticket.queue_s > 0 else ""
+    waited = f" after {_time(ticket.queue_s)}" if ticket.bound or ticket.queue_s > 0.001 else ""
     lease = ticket.lease
     if lease is None:
         what = _REFUSALS.get(ticket.outcome, "Ended") if ticket.outcome else "Waiting"
@@ -61,13 +62,11 @@ def describe(ticket: Ticket) -> str:
 
 
 def describe_bound(bound: Bound) -> str:
-    return _BOUNDS[bound.gate].format(
-        needed=bound.needed,
-        limit=bound.limit,
-        needed_time=_time(bound.needed),
-        limit_time=_time(bound.limit),
-        over_time=_time(bound.needed - bound.limit),
-    )
+    gate, needed, limit = bound
+    if gate in _TIMED:
+        over = _time(needed - limit)
+        return _BOUNDS[gate].format(needed=_time(needed), limit=_time(limit), over=over)
+    return _BOUNDS[gate].format(needed=needed, limit=limit)
 
 
 def _time(seconds: float) -> str:

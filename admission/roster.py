@@ -17,10 +17,6 @@ class Roster:
         self.first_share: Share | None = None
 
     def configure(self, policy: Policy, now: float) -> None:
-        for name in self.pools.keys() - policy.pools.keys():
-            for backend in list(self.pools[name].backends):
-                self.remove(backend)
-            del self.pools[name]
         for name, pool in policy.pools.items():
             state = self.pools.setdefault(name, PoolState(pool, now))
             if state.pool.max_num_seqs != pool.max_num_seqs:
@@ -32,6 +28,15 @@ class Roster:
             for backend in state.backends:
                 backend.configure(pool)
             state.refresh()
+        # A backend that moves to another pool goes on serving, with all that was learned of it.
+        for name, pool in policy.pools.items():
+            for address in pool.backends:
+                if address in self.backends and self.backends[address].pool != name:
+                    self.add(address, name, now)
+        for name in self.pools.keys() - policy.pools.keys():
+            for backend in list(self.pools[name].backends):
+                self.remove(backend)
+            del self.pools[name]
 
     def add(self, name: str, pool_name: str, now: float) -> Backend:
         """A backend that comes back while its old requests still run keeps its ledger."""
