@@ -1,0 +1,199 @@
+"""Plays a schedule against a server, open loop.
+
+Each request leaves at its scheduled moment, whether or not the server keeps up, and is timed from
+that moment. As in the simulator, the load stays on until every request in the window has ended.
+"""
+
+import asyncio
+import random
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from admission.request import SHEDS, Outcome
+from backends.upstream import Upstream
+from capacity.bench.caveats import Evidence, caveats
+from capacity.bench.engines import SCRAPE_INTERVAL_S, EngineTally, scrape
+from capacity.bench.exchange import Exchange
+from capacity.bench.measurement import Gaps, Measurement, measure
+from capacity.bench.server import Client, Server
+from capacity.bench.targets import Answer, Targets
+from capacity.simulation.run import BACKOFF_JITTER, FIRST_BACKOFF_S, MAX_RETRY_AFTER_S
+from capacity.simulation.setting import Traffic
+from capacity.workloads import Arrival
+
+MAX_IN_FLIGHT = 20_000  # below the 28,000 ports that Linux gives one client for one server
+PROGRESS_INTERVAL_S = 0.25
+_LEAD_S = 0.05  # to write the first request before it is due
+
+
+class Player:
+    """Plays once. With `cold`, the window shares no text with the warm-up."""
+
+    def __init__(
+        self, client: Client, server: Server, traffic: Traffic, targets: Targets, cold: bool = False
+    ) -> None:
+        self.answers: list[Answer] = []
+        self._client = client
+        self._server = server
+        self._traffic = traffic
+        self._targets = targets
+        self._upstream = client.connect()
+        self._headers = client.request_headers()
+        self._engines = [Upstream(url) for url in client.metrics_urls] or [client.connect()]
+        self._tally = EngineTally()
+        self._gaps: dict[str, Gaps] = defaultdict(Gaps)
+        self._evidence = Evidence()
+        self._rng = random.Random(0)
+        # Fresh text, so that no run finds an earlier one in the server's cache.
+        self._salt = secrets.token_hex(8)
+        self._warm_up_salt = secrets.token_hex(8) if cold else self._salt
+        self._scored = len(traffic.schedule.between(traffic.start_s, traffic.end_s).arrivals)
+        self._in_flight: dict[asyncio.Task[None], Arrival] = {}
+        self._all_ended = asyncio.Event()
+        self._zero = 0.0
+
+    async def play(
+        self,
+        rate_rps: float,
+        stop: asyncio.Event | None = None,
+        on_progress: Callable[[str], object] = lambda _: None,
+    ) -> Measurement:
+        """Setting `stop` ends the run early, with what has been measured."""
+        if not self._scored:
+            self._all_ended.set()
+        self._zero = time.monotonic() + _LEAD_S
+        cpu_before_s = time.process_time()
+        try:
+            async with asyncio.TaskGroup() as group:
+                ends = [group.create_task(end.wait()) for end in (self._all_ended, stop) if end]
+                jobs = (self._send_all(group), self._watch(), self._report(rate_rps, on_progress))
+                helpers = [group.create_task(job) for job in jobs]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                elapsed_s = self._now()
+                self._evidence.unfinished = sum(map(self._is_scored, self._in_flight.values()))
+                for task in (*ends, *helpers, *self._in_flight):
+                    task.cancel()
+            if self._all_ended.is_set() and elapsed_s < self._traffic.end_s + SCRAPE_INTERVAL_S:
+                await scrape(self._engines, self._tally)
+        finally:
+            for upstream in (self._upstream, *self._engines):
+                upstream.close()
+        self._evidence.cpu_share = (time.process_time() - cpu_before_s) / max(elapsed_s, 1)
+        return self._measurement(rate_rps, elapsed_s)
+
+    def _measurement(self, rate_rps: float, elapsed_s: float) -> Measurement:
+        interrupted = not self._all_ended.is_set()
+        end_s = min(elapsed_s, self._traffic.end_s) if interrupted else self._traffic.end_s
+        duration_s = max(end_s - self._traffic.start_s, PROGRESS_INTERVAL_S)
+        self.answers.sort(key=lambda answer: answer.arrival.at_s)
+        percent, engine = self._targets.percentile, self._tally.figures()
+        measurement = measure(self.answers, self._gaps, rate_rps, duration_s, percent, engine)
+        self._evidence.unread_metrics = sorted(
+            set(self._client.metrics_urls) - self._tally.replicas
+        )
+        warnings = list(caveats(self._evidence, self.answers, self._server, self._targets))
+        return replace(measurement, warnings=warnings, interrupted=interrupted)
+
+    def _now(self) -> float:
+        return time.monotonic() - self._zero
+
+    def _is_scored(self, arrival: Arrival) -> bool:
+        return self._traffic.start_s <= arrival.at_s < self._traffic.end_s
+
+    async def _send_all(self, group: asyncio.TaskGroup) -> None:
+        wording, schedule = self._server.wording, self._traffic.schedule
+        for number, arrival in enumerate(schedule.arrivals):
+            salt = self._warm_up_salt if arrival.at_s < self._traffic.start_s else self._salt
+            body = wording.body(arrival, wording.text(arrival, schedule.hash_tokens, salt, number))
+            await asyncio.sleep(max(0, arrival.at_s - self._now()))
+            task = group.create_task(self._request(arrival, body))
+            self._in_flight[task] = arrival
+            task.add_done_callback(self._in_flight.pop)
+            await asyncio.sleep(0)  # it leaves before the next body is written
+
+    async def _request(self, arrival: Arrival, body: bytes) -> None:
+        scored = self._is_scored(arrival)
+        if scored:
+            self._evidence.lateness_s.append(self._now() - arrival.at_s)
+        exchange = await self._try(arrival, body)
+        for tries in range(1, arrival.retries + 1):
+            if exchange.ended.result() not in SHEDS:
+                break
+            await asyncio.sleep(retry_delay_s(exchange.retry_after_s, tries, self._rng))
+            exchange = await self._try(arrival, body)
+        if scored:
+            self._note(arrival, exchange)
+
+    async def _try(self, arrival: Arrival, body: bytes) -> Exchange:
+        endpoint, timeout_s = self._server.wording.endpoint, self._client.timeout_s
+        exchange = Exchange(endpoint.dialect, arrival.streaming, arrival.sequences)
+        if len(self._in_flight) > MAX_IN_FLIGHT:
+            exchange.end(Outcome.BACKEND_FAILED, f"not sent: {MAX_IN_FLIGHT:,} were in flight")
+            return exchange
+        patience_s = timeout_s
+        if arrival.cancel_after_s is not None:
+            patience_s = min(timeout_s, arrival.at_s + arrival.cancel_after_s - self._now())
+        call = self._upstream.send(b"POST", endpoint.path.encode(), self._headers, body, exchange)
+        try:
+            await asyncio.wait([exchange.ended], timeout=max(0, patience_s))
+        finally:
+            call.cancel()
+        if patience_s < timeout_s:
+            exchange.end(Outcome.CANCELLED)
+        else:
+            exchange.end(Outcome.BACKEND_TIMEOUT, f"no whole answer in {timeout_s:g}s")
+        return exchange
+
+    def _note(self, arrival: Arrival, exchange: Exchange) -> None:
+        group, slo = self._targets.judge(arrival)
+        due_at = self._zero + arrival.at_s
+        answer = Answer(arrival, group, slo, exchange.ended.result(), exchange.ended_at - due_at)
+        answer.e2e_target_s = self._targets.e2e_s
+        answer.queue_s = exchange.queue_s
+        if exchange.output_at:
+            answer.ttft_s = exchange.output_at[0] - due_at
+        if answer.outcome is Outcome.COMPLETED:
+            usage = exchange.usage
+            answer.prompt_tokens = usage.prompt_tokens
+            answer.output_tokens = (usage.output_tokens or usage.events) // arrival.sequences
+            self._evidence.without_usage += usage.output_tokens is None
+            if len(exchange.output_at) > 1:
+                gaps_s = np.diff(exchange.output_at)
+                answer.longest_gap_s = float(gaps_s.max())
+                self._gaps[group].add(gaps_s)
+        elif exchange.error and answer.outcome not in SHEDS:
+            self._evidence.note_error(exchange.error)
+        self.answers.append(answer)
+        if len(self.answers) == self._scored:
+            self._all_ended.set()
+
+    async def _watch(self) -> None:
+        await asyncio.sleep(max(0, self._traffic.start_s - self._now()))
+        await scrape(self._engines, self._tally)
+        while (left_s := self._traffic.end_s - self._now()) > _LEAD_S:
+            await asyncio.sleep(min(left_s, SCRAPE_INTERVAL_S))
+            await scrape(self._engines, self._tally)
+
+    async def _report(self, rate_rps: float, on_progress: Callable[[str], object]) -> None:
+        while True:
+            now_s = max(0, self._now())
+            phase = "warming up" if now_s < self._traffic.start_s else "measuring"
+            if now_s >= self._traffic.end_s:
+                phase = "waiting for the last answers"
+            on_progress(
+                f"{rate_rps:.4g} req/s: {phase}, {now_s:.0f} of {self._traffic.end_s:.0f} s, "
+                f"{len(self.answers):,} of {self._scored:,} ended, "
+                f"{len(self._in_flight):,} in flight"
+            )
+            await asyncio.sleep(PROGRESS_INTERVAL_S)
+
+
+def retry_delay_s(retry_after_s: float | None, tries: int, rng: random.Random) -> float:
+    if retry_after_s and retry_after_s <= MAX_RETRY_AFTER_S:
+        return retry_after_s
+    return FIRST_BACKOFF_S * 2.0 ** (tries - 1) * (1 - BACKOFF_JITTER * rng.random())

@@ -1,0 +1,1 @@
+"""`weir tune`: the engine limits that give one replica its highest SLO capacity."""
