@@ -25,6 +25,7 @@ class Spending(NamedTuple):
 
 
 Spendings = Mapping[str, Spending]  # by tenant
+_NO_SPENDING = Spending(0, Spent(0.0, 0.0), Spent(0.0, 0.0))
 
 
 def spendings(quotas: Mapping[str, Quota], now: float) -> Spendings:
@@ -46,17 +47,20 @@ def spendings(quotas: Mapping[str, Quota], now: float) -> Spendings:
 class SharedQuotas:
     def __init__(self) -> None:
         self._applied: dict[str, dict[str, Spending]] = {}  # by peer, then tenant
-        self._own_totals: dict[Bucket, float] | None = None  # kept only while out of contact
-        self._in_step = False  # we have followed the peers' totals without a break
+        self._own_totals: dict[Bucket, float] = {}  # kept only while out of contact
 
     def apply(
         self,
         quotas: Mapping[str, Quota],
         peers: Mapping[str, Spendings],
         gone: Collection[str],
+        in_step: bool,
         now: float,
     ) -> None:
-        """`peers` holds their latest reports, and for the last time those that are `gone`."""
+        """`peers` holds their latest reports, and for the last time those that are `gone`.
+
+        Until we are `in_step`, after a start or an outage, the fullest bucket is taken for all.
+        """
         for quota in quotas.values():
             quota.elsewhere = 0
         for peer, tenants in peers.items():
@@ -67,24 +71,16 @@ class SharedQuotas:
                 quota.elsewhere += 0 if peer in gone else spending.open_requests
                 before = applied.get(name, _NO_SPENDING)
                 if spending != before:
-                    self._drain(quota.requests, before.requests, spending.requests, now)
-                    self._drain(quota.tokens, before.tokens, spending.tokens, now)
+                    _drain(quota.requests, before.requests, spending.requests, in_step, now)
+                    _drain(quota.tokens, before.tokens, spending.tokens, in_step, now)
                     applied[name] = spending
         for peer in gone:
             self._applied.pop(peer, None)
-        self._in_step, self._own_totals = True, None
-
-    def _drain(self, bucket: Bucket, before: Spent, spent: Spent, now: float) -> None:
-        if self._in_step:
-            # A total first seen may be hours old, but no more of it counts than the peer holds.
-            bucket.drain(min(spent.total - before.total, spent.used), now)
-        else:
-            bucket.drain(max(0.0, spent.used - bucket.used(now)), now)
+        self._own_totals = {}
 
     def carry_on(self, quotas: Mapping[str, Quota], gateways: int, now: float) -> None:
         """With no word from the others, allow each tenant an equal part of its quota here."""
-        before, self._own_totals = self._own_totals or {}, {}
-        self._in_step = False
+        before, self._own_totals = self._own_totals, {}
         for quota in quotas.values():
             if limit := quota.tenant.max_concurrency:
                 quota.elsewhere = limit - max(1, limit // gateways)
@@ -94,4 +90,9 @@ class SharedQuotas:
                 self._own_totals[bucket] = bucket.spent_total
 
 
-_NO_SPENDING = Spending(0, Spent(0.0, 0.0), Spent(0.0, 0.0))
+def _drain(bucket: Bucket, before: Spent, spent: Spent, in_step: bool, now: float) -> None:
+    if in_step:
+        # A total first seen may be hours old, but no more of it counts than the peer holds.
+        bucket.drain(min(spent.total - before.total, spent.used), now)
+    else:
+        bucket.drain(max(0.0, spent.used - bucket.used(now)), now)

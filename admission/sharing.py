@@ -107,7 +107,7 @@ class Sharing:
             if known is None or report.claims.round > known.claims.round:
                 self.peers[name] = report
         tenants = {name: report.tenants for name, report in self.peers.items()}
-        self._quotas.apply(self._controller.tenants, tenants, gone, now)
+        self._quotas.apply(self._controller.tenants, tenants, gone, self.rebalancer.settled, now)
         for name in gone:
             self.peers.pop(name, None)
         self._in_contact = True
