@@ -16,6 +16,16 @@ _GRANTS_TO_JUDGE = 20
 _BENEFIT_OF_DOUBT = 2.0
 
 
+class Backlog:
+    """How the queue has moved since it was last empty."""
+
+    def __init__(self, now: float) -> None:
+        self.since = now
+        self.grants = 0
+        self.granted = Rate(10.0, now)
+        self.granted_on_time = Rate(10.0, now)
+
+
 class PoolState:
     def __init__(self, pool: Pool, now: float) -> None:
         self.pool = pool
@@ -28,10 +38,8 @@ class PoolState:
         self.held_back = {gate: Rate(10.0, now) for gate in Gate}
         self._models: frozenset[str] | None = None
         self._granted = Rate(10.0, now)
-        self._granted_on_time = Rate(10.0, now)
         self._finished = Rate(10.0, now)
-        self._backlog_since = now
-        self._backlog_grants = 0
+        self._backlog = Backlog(now)
         self._shadow_s, self._shadow_at = 0.0, now
         self._replicas: tuple[float, float] = (-math.inf, 0.0)
 
@@ -104,13 +112,14 @@ class PoolState:
                 next(iter(queue.jobs)).state.bound = bound
 
     def note_backlog_start(self, now: float) -> None:
-        self._backlog_since, self._backlog_grants = now, 0
+        self._backlog = Backlog(now)
 
     def note_grant(self, job: Job, now: float) -> None:
-        self._backlog_grants += 1
         self._granted.add(job.cost_s, now)
+        self._backlog.grants += 1
+        self._backlog.granted.add(job.cost_s, now)
         if job.ticket.slo.ttft_s is not None and not job.ticket.late:
-            self._granted_on_time.add(job.cost_s, now)
+            self._backlog.granted_on_time.add(job.cost_s, now)
 
     def note_finish(self, job: Job, output_tokens: float | None, now: float) -> None:
         self._finished.add(job.cost_s, now)
@@ -128,15 +137,13 @@ class PoolState:
     def hopeless(self, job: Job, now: float) -> bool:
         """Whether a waiting job clearly cannot start before its deadline."""
         ticket = job.ticket
-        if self._backlog_grants < _GRANTS_TO_JUDGE or not job.lengths.settled:
+        backlog, backlog_s = self._backlog, now - self._backlog.since
+        if backlog.grants < _GRANTS_TO_JUDGE or backlog_s < 1.0 or not job.lengths.settled:
             return False
-        backlog_s = now - self._backlog_since
-        # The averages lag behind a backlog that has only just begun.
-        ramp = -math.expm1(-max(backlog_s, 1e-3) / self._granted.window_s)
-        pace = self._pace(self._granted, now) / ramp
+        pace = self._pace(backlog.granted, now)
         # Arrivals that are on time go first. That is likely to last about as long as it has lasted.
         lasting = min(1.0, backlog_s / max(ticket.deadline - ticket.arrived_at, 1e-3))
-        taken = self._granted_on_time.per_second(now) / ramp * lasting if ticket.late else 0.0
+        taken = backlog.granted_on_time.per_second(now) * lasting if ticket.late else 0.0
         left = max(pace - taken, 0.05 * pace)
         return self.queue.work_ahead_s(job) > _BENEFIT_OF_DOUBT * left * (ticket.deadline - now)
 

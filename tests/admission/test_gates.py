@@ -1,0 +1,181 @@
+from collections import Counter
+
+from admission import reporting
+from admission.request import Gate, Outcome
+from admission.signals import EngineLoad
+from admission.status import NoticeKind
+from tests.admission.driver import Driver, info, policy, pool
+
+
+def test_a_backend_never_has_more_sequences_than_its_slots():
+    driver = Driver(policy([pool(slots=8)]))
+    tickets = [driver.run(sequences=3) for _ in range(3)] + [driver.run(sequences=2)]
+    assert [ticket.waiting for ticket in tickets] == [False, False, True, False]
+    assert tickets[2].bound == (Gate.SLOTS, 9, 8)
+
+
+def test_a_burst_spreads_evenly():
+    driver = Driver(policy([pool(slots=64)]), {f"main/{n}": info() for n in range(4)})
+    spread = Counter(driver.send().lease.backend.name for _ in range(64))
+    assert max(spread.values()) - min(spread.values()) <= 1
+
+
+def test_the_backlog_is_judged_before_the_newcomer():
+    driver = Driver(policy())
+    small, giant, next_one = driver.send(100), driver.send(20_000), driver.send(100)
+    assert small.lease and giant.lease
+    assert next_one.bound.gate is Gate.TOKEN_BUDGET
+    driver.controller.first_token(giant, driver.now)
+    driver.dispatch()
+    assert next_one.lease
+
+
+def test_a_silent_engine_is_not_sent_more_and_more():
+    driver = Driver(policy())
+    for _ in range(10):
+        driver.send(2000)
+    driver.wait(20)
+    assert len(driver.running) == 3
+
+
+def test_requests_that_do_not_stream_leave_the_backlog_by_modelled_time():
+    driver = Driver(policy())
+    for _ in range(10):
+        driver.send(2000, streaming=False)
+    assert len(driver.running) == 3
+    driver.wait(1)
+    assert len(driver.running) == 10
+
+
+def test_kv_is_reserved_for_max_tokens_until_lengths_are_known_and_then_for_what_is_usual():
+    driver = Driver(policy(), {"main/0": info(kv=10_000)})
+
+    def burst():
+        tickets = [driver.run(100, max_tokens=2000) for _ in range(40)]
+        admitted = sum(ticket.lease is not None for ticket in tickets)
+        for ticket in reversed(tickets):
+            driver.finish(ticket, Outcome.COMPLETED if ticket.lease else Outcome.CANCELLED, 60)
+        return admitted
+
+    assert burst() == 4
+    for _ in range(100):
+        driver.finish(driver.run(100, max_tokens=2000), output_tokens=60)
+    assert burst() == 40
+
+
+def test_answers_cut_off_by_max_tokens_do_not_teach_that_answers_are_short():
+    driver = Driver(policy(), {"main/0": info(kv=10_000)})
+    for _ in range(100):
+        driver.finish(driver.run(100, max_tokens=20), output_tokens=20)
+    assert sum(driver.run(100, max_tokens=2000).lease is not None for _ in range(40)) == 4
+
+
+def test_a_request_too_big_for_any_gate_runs_alone():
+    driver = Driver(policy([pool(slots=4)]), {"main/0": info(kv=1000)})
+    giant = driver.run(5000, sequences=9)
+    assert giant.lease and driver.send(10).waiting
+
+
+def test_a_shared_prefix_takes_kv_once():
+    def admitted(prefixes):
+        driver = Driver(policy(), {"main/0": info(kv=20_000)})
+        tickets = [driver.run(4100, prefix=prefix, prefix_tokens=4096) for prefix in prefixes]
+        return sum(ticket.lease is not None for ticket in tickets)
+
+    assert admitted(tuple(range(n, n + 16)) for n in range(0, 2000, 100)) == 4
+    assert admitted([tuple(range(16))] * 20) == 20
+
+
+def scrape(driver, times, **gauges):
+    for _ in range(times):
+        driver.wait(1)
+        load = EngineLoad(steps_total=driver.now * 100, **gauges)
+        driver.controller.observe_load(driver.backend(), load, driver.now)
+        driver.dispatch()
+
+
+def test_traffic_that_bypasses_the_gateway_takes_slots_until_the_scrapes_stop():
+    driver = Driver(policy([pool(slots=8)]))
+    scrape(driver, 3, running=6, waiting=0)
+    for _ in range(8):
+        driver.run()
+    assert len(driver.running) == 2
+    driver.wait(10)
+    assert len(driver.running) == 8
+
+
+def test_frozen_metrics_take_nothing_and_show_their_age():
+    driver = Driver(policy([pool(slots=8)]))
+    for _ in range(10):
+        driver.controller.observe_load(driver.backend(), EngineLoad(200, 50, 0.99), driver.now)
+        driver.wait(1)
+    assert all(driver.run().lease for _ in range(8))
+    assert reporting.backend_statuses(driver.controller, driver.now)[0].load_age_s == 10
+
+
+def test_an_engine_with_fewer_slots_than_configured_is_noticed_and_followed():
+    driver = Driver(policy([pool(slots=64)]))
+    for _ in range(8):
+        driver.run(max_tokens=None)
+    for _ in range(4):
+        driver.send(max_tokens=None)
+    scrape(driver, 7, running=8, waiting=4, kv_usage=0.01)
+    assert [n.kind for n in reporting.notices(driver.controller, driver.now)] == [
+        NoticeKind.FEWER_SLOTS
+    ]
+    assert driver.send().bound == (Gate.SLOTS, 13, 8)
+
+
+def test_an_assumed_limit_that_binds_while_the_engine_has_room_is_reported():
+    driver = Driver(policy([pool(slots=None)]))
+    for _ in range(260):
+        driver.run(10)
+    scrape(driver, 1, running=256, waiting=0, kv_usage=0.1)
+    (notice,) = reporting.notices(driver.controller, driver.now)
+    assert notice.kind is NoticeKind.ASSUMED_LIMIT_BINDS and "max_num_seqs" in notice.message
+
+
+def test_lowering_a_limit_starts_nothing_until_fewer_remain():
+    driver = Driver(policy([pool(slots=8)]))
+    for _ in range(9):
+        last = driver.run()
+    driver.controller.set_policy(policy([pool(slots=4)]), driver.now)
+    for _ in range(4):
+        driver.serve_one()
+    assert last.waiting
+    driver.serve_one()
+    assert last.lease
+
+
+def test_a_backend_removed_and_added_again_keeps_its_limit():
+    driver = Driver(policy([pool(slots=2)]))
+    driver.run(), driver.run()
+    driver.controller.remove_backend(driver.backend(), driver.now)
+    driver.add("main/0", info())
+    assert driver.run().waiting
+
+
+def test_a_recovered_backend_ramps_up():
+    driver = Driver(policy([pool(slots=40)]))
+    driver.finish(driver.run())
+    for available in False, True:
+        driver.controller.set_available(driver.backend(), available, driver.now)
+    for _ in range(40):
+        driver.run()
+    assert len(driver.running) == 4
+    driver.wait(6)
+    assert len(driver.running) == 40
+
+
+def test_a_lagging_event_loop_stops_the_load_from_growing():
+    driver = Driver(policy())
+    for _ in range(100):
+        driver.run()
+    for _ in range(10):
+        driver.controller.set_lag(0.3, driver.now)
+    held = driver.send()
+    assert held.waiting and held.bound.gate is Gate.GATEWAY
+    for _ in range(10):
+        driver.controller.set_lag(0.0, driver.now)
+    driver.dispatch()
+    assert held.lease
