@@ -59,8 +59,10 @@ def free_address() -> str:
 async def hold_request(gateway: Upstream, rng: random.Random) -> None:
     body = chat_body(REPLICA.model, filler(100, rng), OUTPUT_TOKENS, OUTPUT_TOKENS)
     encoded = json.dumps(body | {"stream": False}).encode()
-    with contextlib.suppress(UpstreamError):
-        await gateway.fetch("POST", "/v1/chat/completions", encoded, timeout_s=3600)
+    while True:  # it may be shed while the gateway is busy taking in the others
+        with contextlib.suppress(UpstreamError):
+            await gateway.fetch("POST", "/v1/chat/completions", encoded, timeout_s=3600)
+        await asyncio.sleep(1)
 
 
 async def wait_for_running(admin: httpx.AsyncClient, backends: int, requests: int) -> None:

@@ -1,6 +1,6 @@
 """Gathers a `Status` from the parts of a running gateway."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +49,7 @@ def take_snapshot(gateway: "Gateway", now: float) -> Status:
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in fields(value)}
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
 
 
 def _routes(gateway: "Gateway", now: float) -> list[RouteView]:

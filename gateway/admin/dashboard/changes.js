@@ -24,9 +24,10 @@ export function undrain(name) {
   return confirm(`Put ${name} back?`, effect, "Put back", "undrain", { backend: name });
 }
 
-export function setMode(mode) {
+export function setMode(status, mode) {
   const title = mode ? `Set every route to ${mode}?` : "Follow the policy again?";
-  const effect = `${MODE_EFFECTS[mode]} This applies to this gateway only, until it restarts.`;
+  const reach = status.cluster ? "It applies to every gateway." : "It lasts until the gateway restarts.";
+  const effect = `${MODE_EFFECTS[mode]} ${reach}`;
   return confirm(title, effect, "Switch", "mode", { mode: mode || null });
 }
 

@@ -120,7 +120,7 @@ const ACTIONS = {
   expand: ({ key }) => state.expanded.delete(key) || state.expanded.add(key),
   drain: ({ backend }) => drain(state.status, backend).then(refresh),
   undrain: ({ backend }) => undrain(backend).then(refresh),
-  mode: ({ mode }) => setMode(mode).then(refresh),
+  mode: ({ mode }) => setMode(state.status, mode).then(refresh),
   theme: () => {
     const theme = THEMES[(THEMES.indexOf(document.documentElement.dataset.theme) + 1) % THEMES.length];
     setTheme(theme);
