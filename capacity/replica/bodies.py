@@ -62,9 +62,7 @@ def read_body(exchange: Exchange, model: str) -> Body:
         message = f"The model `{body.model}` does not exist. Valid aliases: {model}."
         raise ApiError(404, message, "model")
     if body.stream_options is not None and not body.stream:
-        message = (
-            "Stream options can only be defined when `stream=True`. (parameter=stream_options)"
-        )
+        message = "Stream options can only be defined when `stream=True`."
         raise ApiError(400, f"{message} (parameter=stream_options)", "stream_options")
     return body
 
