@@ -101,6 +101,7 @@ class DemoFleet:
         return {
             "pools": pools,
             "routes": [documents, chat],
+            "tenants": [{"name": "demo", "default": True}],
             "logging": {"level": "error", "access": False},
         }
 

@@ -27,6 +27,7 @@ async def weir(vllms, serve_gateway):
     return await serve_gateway(gateway_config(vllms))
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # /v1/completions, which vLLM users still call
 async def test_the_openai_sdk_works(weir):
     async with openai.AsyncOpenAI(base_url=f"{weir.url}/v1", api_key="x", max_retries=0) as client:
         assert [model.id async for model in client.models.list()] == [MODEL]

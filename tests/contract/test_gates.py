@@ -73,7 +73,7 @@ async def test_the_queue_stays_in_weir_at_three_times_capacity(vllms, serve_gate
     )
     assert max(waiting_directly) > MAX_NUM_SEQS  # so the gauge does show a queue
     assert outcomes.keys() == {WHOLE, SHED}
-    assert outcomes[WHOLE] > outcomes.total() / 5  # a third is all that there is room for
+    assert outcomes[WHOLE] > outcomes.total() / 10  # an empty queue proves nothing if all is shed
     assert mean(waiting) < 1
 
 

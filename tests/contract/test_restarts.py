@@ -37,9 +37,13 @@ async def wait_for_traffic(server):
 
 async def test_killing_a_replica_fails_only_the_streams_it_held(vllms, weir, report):
     victim = vllms[0]
+
+    async def is_streaming():
+        return await victim.read("num_requests_running") >= CLIENTS / 2 - 1
+
     async with clients_of(weir) as outcomes:
         await wait_for_traffic(victim)
-        await wait_until(lambda: victim.read("num_requests_running"))
+        await wait_until(is_streaming, interval_s=0.1)
         await victim.kill()
         served = outcomes[WHOLE]
         await wait_until(lambda: outcomes[WHOLE] > served + 2 * CLIENTS)
@@ -52,9 +56,12 @@ async def test_killing_a_replica_fails_only_the_streams_it_held(vllms, weir, rep
     assert outcomes[ERROR_EVENT] == failed_at_the_kill <= CLIENTS
 
 
-async def test_a_rolling_restart_with_drains_fails_nothing(vllms, weir, http, tmp_path, report):
+async def test_a_rolling_restart_with_drains_fails_nothing(
+    vllms, weir, http, cleanup, tmp_path, report
+):
     async def drain(*arguments):
         command = Program([WEIR, "drain", *arguments, "--admin", weir.admin_url], tmp_path / "log")
+        cleanup.push_async_callback(command.kill)
         await command.spawn()
         assert await command.wait() == 0, command.output()
 
