@@ -91,6 +91,12 @@ def _parse(data: bytes) -> _Payload | None:
         return None
 
 
+def _data_of(event: bytes) -> bytes:
+    if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2:
+        return event[5:].strip()
+    return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
+
+
 def _count(*candidates: int | None) -> int | None:
     for tokens in candidates:
         if tokens is not None and 0 <= tokens < MAX_TOKENS:
@@ -256,10 +262,9 @@ class StreamReader:
 
     def _read_event(self, event: bytes) -> bool:
         """Take note of one event, and return whether to pass it on."""
-        lines = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
-        if not lines:
+        data = _data_of(event)
+        if not data:
             return True  # a comment, such as a keep-alive
-        data = b"\n".join(lines)
         outputs_before = self.output_events
         wanted = True
         if data == b"[DONE]":

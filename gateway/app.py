@@ -119,9 +119,11 @@ class Gateway:
         self.services.started.set()
 
     async def apply(self, settings: Settings) -> None:
-        """Put new settings in force. All that can fail comes before the first change."""
+        """Put new settings in force. All that can fail comes before the policy changes."""
         previous = self.settings
         tokenizers = await _tokenizers(settings)
+        if settings.tls is not None and self._listener is not None:
+            self._listener.renew(settings.tls)
         recorder = former_recorder = self.telemetry.recorder
         if settings.recording != previous.recording:
             recorder = _recorder(settings, self.controller)

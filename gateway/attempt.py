@@ -88,9 +88,11 @@ class Attempt:
         on_commit: Callable[[], None],
     ) -> None:
         self.backend = backend
+        self.streams = ticket.request.streaming
         self.committed = False
         self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self.ending: Ending | None = None  # stays readable when the waiter was cancelled
+        self.heard_at = time.monotonic()  # when it was sent, and later when output last came
         self._services = services
         self._timeouts = services.settings.timeouts
         self._responder = responder
@@ -111,7 +113,6 @@ class Attempt:
         self._times_gaps = False
         self._skimmer: UsageSkimmer | None = None
         self._whole_usage = Usage()
-        self._heard_at = time.monotonic()  # when it was sent, and later when output last came
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self, target: bytes, headers: Headers, body: bytes) -> None:
@@ -220,8 +221,8 @@ class Attempt:
         now = time.monotonic()
         self.backend.events += decode_events
         if self._times_gaps:
-            self._services.telemetry.token_gap(self._ticket, now - self._heard_at)
-        self._heard_at = now
+            self._services.telemetry.token_gap(self._ticket, now - self.heard_at)
+        self.heard_at = now
 
     def _end_stream(self, data: bytes) -> None:
         reader = self._reader
@@ -262,13 +263,14 @@ class Attempt:
         if self._client.status:
             self._end(_CUT)
         else:
+            self._responder.stop_keep_alive()
             self._skim(bytes(self._held))
             self._commit()
 
     def _skim(self, data: bytes) -> None:
         self._skimmer = self._skimmer or UsageSkimmer()
         self._skimmer.feed(data)
-        self._heard_at = time.monotonic()
+        self.heard_at = time.monotonic()
 
     def _end_whole(self, body: bytes) -> None:
         if self._status >= 300:
@@ -307,7 +309,7 @@ class Attempt:
     def _set_paused(self, paused: bool) -> None:
         self._paused = paused
         self._times_gaps = False  # its gaps are now the reader's doing
-        self._heard_at = now = time.monotonic()
+        self.heard_at = now = time.monotonic()
         if paused:
             self._call.pause()
             self._services.controller.pause(self._ticket, now)
@@ -321,10 +323,10 @@ class Attempt:
         if self._timer is not None:
             self._timer.cancel()
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(within_s, self._check_progress, self._heard_at)
+        self._timer = loop.call_later(within_s, self._check_progress, self.heard_at)
 
     def _check_progress(self, heard_at: float) -> None:
-        if self._heard_at == heard_at and not self._paused:
+        if self.heard_at == heard_at and not self._paused:
             self._fail(Ending(Outcome.BACKEND_FAILED, None, "The backend stopped responding."))
         else:
             self._check_silence()
@@ -334,17 +336,13 @@ class Attempt:
         timeouts = self._timeouts
         if self.committed:
             limit_s, awaited = timeouts.token_gap_s, "further output"
-        elif self._ticket.request.streaming:
+        elif self.streams:
             limit_s, awaited = timeouts.first_token_s, "output"
         else:
             limit_s, awaited = timeouts.response_s, "answer"
-        left_s = limit_s if self._paused else self._heard_at + limit_s - time.monotonic()
+        left_s = limit_s if self._paused else self.heard_at + limit_s - time.monotonic()
         if left_s > 0:
             delay_s = min(left_s, timeouts.token_gap_s) + TIMER_RESOLUTION_S
             self._timer = asyncio.get_running_loop().call_later(delay_s, self._check_silence)
         else:
             self._fail(_timeout(f"The backend sent no {awaited} for {limit_s:g} s."))
-
-    @property
-    def streams(self) -> bool:
-        return self._ticket.request.streaming

@@ -49,6 +49,12 @@ class Listener:
             )
             self._servers.append(server)
 
+    def renew(self, tls: Tls) -> None:
+        """Give new connections the certificate that is in the files now."""
+        if self._ssl is not None:
+            _server_context(tls)  # a bad pair must fail here, and not halfway into the live context
+            self._ssl.load_cert_chain(tls.cert_file, tls.key_file, password="")
+
     def close(self) -> None:
         while self._servers:
             self._servers.pop().close()

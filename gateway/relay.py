@@ -6,6 +6,7 @@ cancelled wherever it stands. Every way out leads through `run`, which releases 
 
 import asyncio
 import logging
+import math
 import time
 
 from admission.request import Outcome, Ticket, Usage
@@ -136,8 +137,12 @@ class Relay:
         self._release_upload()  # from here on the body counts against the queue's bound
         keep_alive_s = services.settings.sse_keep_alive_s
         if keep_alive_s and body.stream and ticket.outcome is None:
-            self._responder.keep_alive(keep_alive_s)
+            self._responder.keep_alive(keep_alive_s, self._output_at)
         return ticket
+
+    def _output_at(self) -> float:
+        attempt = self._attempt
+        return attempt.heard_at if attempt is not None and attempt.committed else -math.inf
 
     def _note_quota(self) -> None:
         if self._tenant is not None:
@@ -158,6 +163,8 @@ class Relay:
             key = [field for field in self._client.headers if field[0] == b"authorization"]
             services.sizer.sample(body, services.fleet.upstream(backend), key, self._sender)
             body.release()
+            if not (metered or body.wants_usage):
+                body.features = None  # kilobytes of text, kept only to be compared with usage
 
         dialect = self._api.dialect
         reader = StreamReader(dialect, ticket.request.sequences, metered and not body.wants_usage)

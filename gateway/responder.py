@@ -1,11 +1,14 @@
 """Everything that one client is told: a backend's reply, or an error in its API's own shape."""
 
 import asyncio
+import time
+from collections.abc import Callable
 
 from admission.request import Outcome, Ticket
 from backends.apis import Dialect
 from backends.errors import Refusal, error_body, error_event, message_in
 from backends.upstream import Headers
+from gateway.dispatcher import TIMER_RESOLUTION_S
 from gateway.headers import for_client, json_headers, refusal_headers
 from gateway.server import Client
 
@@ -27,10 +30,10 @@ class Responder:
         self._dialect = dialect
         self._keep_alive: asyncio.TimerHandle | None = None
 
-    def keep_alive(self, interval_s: float) -> None:
-        """Send a comment this often until the answer begins, for ingresses that cut silence."""
+    def keep_alive(self, interval_s: float, output_at: Callable[[], float]) -> None:
+        """Send a comment after each interval without output, for ingresses that cut silence."""
         loop = asyncio.get_running_loop()
-        self._keep_alive = loop.call_later(interval_s, self._send_keep_alive, interval_s)
+        self._keep_alive = loop.call_later(interval_s, self._on_interval, interval_s, output_at)
 
     def stop_keep_alive(self) -> None:
         if self._keep_alive is not None:
@@ -39,7 +42,6 @@ class Responder:
 
     def begin(self, status: int, headers: Headers, data: bytes) -> None:
         """Start to pass on a backend's reply. The rest goes to `client.write` and `client.end`."""
-        self.stop_keep_alive()
         if not self.client.status:
             self.client.begin(status, [*for_client(headers), _NO_BUFFERING, *self._own()], data)
         elif data:
@@ -63,10 +65,15 @@ class Responder:
             self.headers += refusal_headers(refusal)
             self.json(refusal.status, error_body(self._dialect, refusal))
 
-    def _send_keep_alive(self, interval_s: float) -> None:
+    def _on_interval(self, interval_s: float, output_at: Callable[[], float]) -> None:
         if self.client.replied:
             return
-        self.keep_alive(interval_s)
+        left_s = output_at() + interval_s - time.monotonic()
+        delay_s = left_s + TIMER_RESOLUTION_S if left_s > 0 else interval_s
+        loop = asyncio.get_running_loop()
+        self._keep_alive = loop.call_later(delay_s, self._on_interval, interval_s, output_at)
+        if left_s > 0:
+            return
         if self.client.status:
             self.client.write(KEEP_ALIVE)
         else:

@@ -31,6 +31,8 @@ from gateway.listener import CLIENT_SOCKET_COPIES, Listener
 # Closing on unread bytes resets the connection, and the client then loses the refusal that it has
 # not read yet. So the rest of a refused upload is discarded, for this long at most.
 LINGER_S = 10.0
+# Between reads of it. libuv would read up to 8 MB from each socket in one turn, stalling streams.
+DISCARD_PAUSE_S = 0.002
 MAX_PIPELINED = 32  # requests waiting their turn on one connection
 DRAIN_POLL_S = 0.02
 LAST_WORDS_S = 1.0  # for the errors of requests that are cut off at shutdown to leave
@@ -172,6 +174,8 @@ class _ClientConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self._discarding:
+            self.flow.pause_reading()
+            self.loop.call_later(DISCARD_PAUSE_S, self._discard_more)
             return
         self._framing_bytes += len(data)
         try:
@@ -313,6 +317,10 @@ class _ClientConnection(HttpToolsProtocol):
         if self.transport.can_write_eof():
             self.transport.write_eof()
         self._limit_reading(LINGER_S)
+
+    def _discard_more(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _close(self) -> None:
         self._discarding = True

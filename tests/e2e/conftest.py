@@ -20,7 +20,7 @@ def start_scripted(cleanup):
 
 
 @pytest.fixture
-def stage(cleanup, start_scripted, start_gateway):
+def stage(cleanup, start_scripted, start_gateway, caplog):
     """`await stage(more_yaml, backends=2, pool="api_key: k")`: a gateway on scripted backends."""
 
     async def set_up(config="", backends=1, pool=""):
@@ -32,4 +32,6 @@ def stage(cleanup, start_scripted, start_gateway):
         cleanup.callback(stage.close)
         return stage
 
-    return set_up
+    yield set_up
+    # An exception in a socket's callback is only logged, and may leave the test itself passing.
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.exc_info]

@@ -1,6 +1,7 @@
 """However requests end, limits hold while they run and the ledger is empty afterwards."""
 
 import asyncio
+import gc
 import random
 import time
 
@@ -8,9 +9,12 @@ import pytest
 
 from admission import reporting
 from backends.apis import APIS
+from backends.sizing.body import Body
+from gateway.attempt import Attempt
 from gateway.listener import raise_open_file_limit
+from gateway.relay import Relay
 from tests.harness import chat, wait_until
-from tests.scripted import DONE, request_bytes, token
+from tests.scripted import ANSWER, DONE, SSE_HEAD, request_bytes, token
 
 
 def waiting(gateway):
@@ -153,3 +157,68 @@ async def test_no_backend_is_a_503(stage):
     await wait_until(lambda: not any(b.available for b in s.gateway.controller.backends.values()))
     client = await s.ask()
     assert (await client.reply(), client.headers["x-weir-reason"]) == (503, "no_backend")
+
+
+async def test_an_ended_request_is_freed_at_once_whatever_its_outcome(stage):
+    s = await stage("sse_keep_alive: 1h", backends=2)
+    scripts = [lambda call: call.stream(), lambda call: call.reset(), lambda call: call.reply(400)]
+    gc.collect()
+    gc.disable()
+    try:
+        for script in scripts:
+            s.script(script)
+            await (await s.ask(stream=True)).reply()
+        await (await s.ask(model="unknown")).reply()
+        s.script(hold)
+        leaving = await s.ask(stream=True)
+        await wait_until(lambda: leaving.body)
+        s.close()
+        await s.outcomes(5)
+        await wait_until(lambda: not s.gateway._server.state.connections)
+        assert not [found for found in gc.get_objects() if type(found) in (Relay, Attempt, Body)]
+    finally:
+        gc.enable()
+
+
+async def test_random_faults_on_both_sides_end_every_request_once(stage):
+    s = await stage("retries: {budget: 100%}", backends=3, pool="max_num_seqs: 4")
+    rng = random.Random(2)
+    whole_reply = SSE_HEAD + b"%x\r\n%b\r\n0\r\n\r\n" % (len(ANSWER), ANSWER)
+
+    def misbehave(call):
+        call.write(whole_reply[: rng.randrange(2 * len(whole_reply))])
+        rng.choice([call.reset, call.transport.close])()
+
+    async def ask(leaves_after_turns):
+        client = await s.ask(stream=True)
+        if leaves_after_turns is not None:
+            for _ in range(leaves_after_turns):
+                await asyncio.sleep(0)
+            client.transport.close()
+        elif await client.reply() == 200:
+            assert client.body == ANSWER or b'"backend_failed"' in client.body
+
+    s.script(misbehave)
+    for _ in range(10):
+        await asyncio.gather(*(ask(rng.choice([None, rng.randrange(12)])) for _ in range(20)))
+    s.close()
+    await wait_until(lambda: not s.gateway._server.state.tasks)
+    assert {"completed", "cancelled", "backend_failed"} <= (await s.outcomes(100)).keys()
+    await assert_ledger_is_empty(s, 12)
+
+
+async def test_retry_after_grows_with_the_backlog(stage):
+    s = await stage("routes: [{name: all, pool: main, queue_timeout: 1h}]", pool="max_num_seqs: 1")
+
+    async def retry_after_ms():
+        client = await s.ask(headers=b"x-llm-d-inference-ttl: 1ms\r\n")
+        assert await client.reply() == 429
+        return int(client.headers["retry-after-ms"])
+
+    await s.ask()
+    await s.next()
+    alone_ms = await retry_after_ms()
+    for _ in range(50):
+        await s.ask(text="word " * 5000, max_tokens=2000)
+    await wait_until(lambda: waiting(s.gateway) == 50)
+    assert await retry_after_ms() > 2 * alone_ms

@@ -290,7 +290,9 @@ async def test_pipelined_requests_are_answered_in_order(stage):
     assert client.body == b"01234"
 
 
-async def test_both_sides_can_use_tls(start_scripted, start_gateway, tmp_path):
+async def test_both_sides_can_use_tls_and_a_reload_renews_ours(
+    start_scripted, start_gateway, tmp_path
+):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -313,3 +315,26 @@ async def test_both_sides_can_use_tls(start_scripted, start_gateway, tmp_path):
         call = await backend.next()
         asking.cancel()
         await call.wait_closed()
+
+    renewed_by = trustme.CA()
+    renewed = renewed_by.issue_cert("127.0.0.1")
+    renewed.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    renewed.private_key_pem.write_to_path(tmp_path / "key.pem")
+    await gateway.apply(gateway.settings)
+    trusting = ssl.create_default_context()
+    renewed_by.configure_trust(trusting)
+    async with httpx.AsyncClient(verify=trusting, trust_env=False, timeout=60) as https:
+        assert (await https.get(f"{gateway.url}/health")).status_code == 200
+
+
+async def test_replies_do_not_pile_up_for_a_client_that_asks_and_never_reads(stage):
+    s = await stage()
+    s.script(lambda call: call.reply(200, b"x" * 3 * MIB))
+    client = await s.connect()
+    client.transport.pause_reading()
+    client.transport.write(request_bytes(chat()) * 30)
+    (connection,) = await wait_until(lambda: s.gateway._server.state.connections)
+    await wait_until(connection.transport.is_closing)
+    client.transport.resume_reading()
+    await wait_until(lambda: client.closed)
+    assert client.replies == len(s.calls) < 30

@@ -132,7 +132,8 @@ async def test_a_prompt_too_long_for_its_pool_is_tried_once_on_a_longer_context(
 ):
     short, long, longest = [await start_scripted(max_model_len=n) for n in (2048, 8192, 9000)]
     short.script = lambda call: call.reply(400, TOO_LONG)
-    long.script = longest.script = lambda call: call.reply(second_status, TOO_LONG)
+    second_body = TOO_LONG if second_status == 400 else b"{}"
+    long.script = longest.script = lambda call: call.reply(second_status, second_body)
     gateway = await start_gateway(f"""
         pools: {{short: {short.url}, long: {long.url}, longest: {longest.url}}}
         routes:

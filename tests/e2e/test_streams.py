@@ -267,6 +267,17 @@ async def test_keep_alives_commit_the_status_but_not_the_backend(stage):
     assert client.body.replace(b": keep-alive\n\n", b"") == ANSWER
 
 
+async def test_a_keep_alive_in_a_later_silence_falls_between_events(stage):
+    s = await stage("sse_keep_alive: 20ms")
+    client = await s.ask(stream=True)
+    call = await s.next()
+    call.begin(ANSWER[: -len(DONE) - 10])
+    await wait_until(lambda: token("hi") + b": keep-alive\n\n" in client.body)
+    call.end(ANSWER[-len(DONE) - 10 :])
+    await client.reply()
+    assert client.body.replace(b": keep-alive\n\n", b"") == ANSWER
+
+
 async def test_after_a_keep_alive_a_backends_error_becomes_an_event(stage):
     s = await stage("sse_keep_alive: 20ms")
     client = await s.ask(stream=True)
