@@ -21,6 +21,7 @@ from gateway.admin.guard import Guard
 from gateway.config.writer import policy_to_yaml
 from gateway.telemetry import metrics
 from gateway.telemetry.history import KEPT_POINTS, STEP_S
+from gateway.telemetry.logs import encode_json
 from gateway.telemetry.snapshot import take_snapshot
 
 if TYPE_CHECKING:
@@ -119,7 +120,8 @@ class _Admin:
     async def metrics(self, request: Request) -> Response:
         telemetry = self._gateway.telemetry
         telemetry.tally.follow(self._gateway.controller.policy)
-        page = metrics.collect(take_snapshot(self._gateway, time.monotonic()), telemetry)
+        status = take_snapshot(self._gateway, time.monotonic())
+        page = metrics.collect(status, telemetry, self._gateway.settings.autoscaling)
         # Rendering is most of the work. In a thread, it takes turns with the streams.
         return Response(await asyncio.to_thread(page.render), 200, _HEADERS, metrics.CONTENT_TYPE)
 
@@ -208,8 +210,7 @@ async def _order(request: Request, kind: type[Order]) -> Order:
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    body = msgspec.json.encode(value)
-    return Response(body, status, _HEADERS | (headers or {}), "application/json")
+    return Response(encode_json(value), status, _HEADERS | (headers or {}), "application/json")
 
 
 async def _error(request: Request, error: Exception) -> Response:

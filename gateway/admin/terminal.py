@@ -82,7 +82,7 @@ def _heading(status: Status) -> Iterator[RenderableType]:
     )
     yield _text(f"Last {status.window_s:.0f} s: {rates}", "bold")
     if status.gateways > 1:
-        yield _text(f"This is one of {status.gateways} gateways. Figures are its own.")
+        yield _text(f"This is one of {status.gateways} gateways. Traffic and ledgers are its own.")
 
 
 def _diagnosis(status: Status) -> Table:

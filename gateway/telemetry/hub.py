@@ -13,8 +13,6 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Literal
 
-import msgspec
-
 from admission import reporting
 from admission.controller import Controller
 from admission.request import Outcome, Ticket
@@ -22,7 +20,7 @@ from admission.status import NoticeKind
 from gateway.recording import Recorder
 from gateway.telemetry.decisions import Decision, Decisions, decision_for, new_decision
 from gateway.telemetry.history import STEP_S, History, Unfinished
-from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, encodable, writer_for
+from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, encodable, encode_json, writer_for
 from gateway.telemetry.status import Reloads
 from gateway.telemetry.tally import NO_ROUTE, Counts, Tally
 
@@ -51,7 +49,6 @@ class Telemetry:
         self._controller = controller
         self._lags_s = deque([0.0], maxlen=KEPT_LAG_SAMPLES)
         self._notices_logged: set[tuple[NoticeKind, str]] = set()
-        self._encode = msgspec.json.Encoder().encode
         self._access_writer = writer_for(STDOUT)
         self._timer: asyncio.TimerHandle | None = None
 
@@ -168,4 +165,4 @@ class Telemetry:
             counts.in_target += decision.in_target is True
         self.decisions.add(decision)
         if self.access_log:
-            self._access_writer.write(self._encode(decision))
+            self._access_writer.write(encode_json(decision))

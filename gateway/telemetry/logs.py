@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -20,11 +21,17 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "col
 # These libraries log each call or each start-up step at the info level.
 _CHATTY_LOGGERS = ("httpcore", "httpx", "uvicorn")
 
+# Admission's figures may be numpy's scalars, which `item` turns into Python's own.
+encode_json = msgspec.json.Encoder(enc_hook=lambda scalar: scalar.item()).encode
+
 _writers: dict[tuple[int, int], LineWriter] = {}
 
 
 def writer_for(fd: int) -> LineWriter:
     """Streams that lead to one file or pipe share a writer, or their lines could interleave."""
+    if {STDOUT: sys.__stdout__, STDERR: sys.__stderr__}[fd] is None:
+        # It was closed when we started, so by now the number may be a socket's.
+        fd = os.open(os.devnull, os.O_WRONLY)
     target = os.fstat(fd)
     key = (target.st_dev, target.st_ino)
     if key not in _writers:

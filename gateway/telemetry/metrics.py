@@ -22,6 +22,7 @@ from prometheus_client.registry import Collector
 from admission.policy import Mode
 from admission.request import SHEDS, Gate, Outcome
 from backends.health import HealthState
+from capacity.headroom import Headroom
 from gateway.telemetry.hub import Telemetry
 from gateway.telemetry.logs import dropped_lines_total
 from gateway.telemetry.status import Status
@@ -73,8 +74,8 @@ _ROUTES = (
 _POOLS = (
     Figure("pool_backends", "backends", "Backends in the pool."),
     Figure("pool_backends_available", "available", "Backends that take traffic."),
-    Figure("pool_demand_replicas", "demand_replicas", "Demand, sheds included, in full replicas."),
-    Figure("pool_replicas_wanted", "replicas_wanted", "Demand plus burst margin and spares."),
+    Figure("pool_demand_replicas", "demand_replicas", "This gateway's demand, sheds included."),
+    Figure("pool_replicas_wanted", "replicas_wanted", "All gateways' demand, with margins."),
 )
 _BACKENDS = (
     Figure("backend_available", "available", "1 if it is healthy enough to take traffic."),
@@ -122,7 +123,7 @@ class Page(Collector):
         return generate_latest(self)
 
 
-def collect(status: Status, telemetry: Telemetry) -> Page:
+def collect(status: Status, telemetry: Telemetry, headroom: Headroom) -> Page:
     by_name = _labels("name")
     return Page(
         [
@@ -131,6 +132,8 @@ def collect(status: Status, telemetry: Telemetry) -> Page:
             *_figures(_POOLS, status.pools, ["pool"], by_name),
             *_figures(_BACKENDS, status.backends, ["pool", "backend"], _labels("pool", "name")),
             *_figures(_TENANTS, status.tenants, ["tenant"], by_name),
+            _single("autoscaling_burst_margin_ratio", "As configured.", headroom.burst_margin),
+            _single("autoscaling_spare_replicas", "As configured.", headroom.spare),
             *_states(status),
             *_process(status, telemetry),
             *_PROCESS.collect(),

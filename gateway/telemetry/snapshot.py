@@ -1,11 +1,13 @@
 """Gathers a `Status` from the parts of a running gateway."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from admission import reporting
 from admission.status import BackendStatus
+from backends.cluster.status import ClusterStatus
 from backends.health import HealthState
 from gateway.telemetry.diagnosis import diagnose
 from gateway.telemetry.history import NO_TRAFFIC, Latencies
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 def take_snapshot(gateway: "Gateway", now: float) -> Status:
     controller, telemetry = gateway.controller, gateway.telemetry
     backends = reporting.backend_statuses(controller, now)
+    cluster = gateway.cluster.status() if gateway.cluster else None
     status = Status(
         version=STATUS_VERSION,
         time=datetime.now(UTC),
@@ -36,12 +39,12 @@ def take_snapshot(gateway: "Gateway", now: float) -> Status:
         traffic=telemetry.history.window.total,
         mode_override=controller.mode_override,
         routes=_routes(gateway, now),
-        pools=_pools(gateway, now),
+        pools=list(_pools(gateway, cluster, now)),
         backends=[_backend(gateway, backend) for backend in backends],
         tenants=_tenants(gateway),
         notices=reporting.notices(controller, now),
         discovery_errors=gateway.fleet.discovery_errors(),
-        cluster=gateway.cluster.status() if gateway.cluster else None,
+        cluster=cluster,
         reloads=telemetry.reloads if gateway.config_path else None,
         loop_lag_s=telemetry.worst_lag_s,
     )
@@ -69,15 +72,17 @@ def _routes(gateway: "Gateway", now: float) -> list[RouteView]:
     ]
 
 
-def _pools(gateway: "Gateway", now: float) -> list[PoolView]:
-    return [
-        PoolView(
+def _pools(gateway: "Gateway", cluster: ClusterStatus | None, now: float) -> Iterator[PoolView]:
+    peers = [each for each in cluster.gateways if not each.own] if cluster else []
+    for pool in reporting.pool_statuses(gateway.controller, now):
+        demand_replicas = pool.demand_replicas
+        demand_replicas += sum(peer.demand_replicas.get(pool.name, 0.0) for peer in peers)
+        yield PoolView(
             **_fields_of(pool),
-            replicas_wanted=gateway.settings.autoscaling.replicas_for(pool.demand_replicas),
+            fleet_demand_replicas=demand_replicas,
+            replicas_wanted=gateway.settings.autoscaling.replicas_for(demand_replicas),
             traffic=gateway.telemetry.history.window.pools.get(pool.name, NO_TRAFFIC),
         )
-        for pool in reporting.pool_statuses(gateway.controller, now)
-    ]
 
 
 def _backend(gateway: "Gateway", backend: BackendStatus) -> BackendView:

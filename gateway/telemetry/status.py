@@ -52,7 +52,8 @@ class RouteView(RouteStatus):
 
 @dataclass(frozen=True, slots=True)
 class PoolView(PoolStatus):
-    replicas_wanted: int
+    fleet_demand_replicas: float  # of all the gateways that share it
+    replicas_wanted: int  # for that demand, with the margins
     traffic: Traffic
 
 

@@ -4,6 +4,7 @@ import subprocess
 
 from gateway.config.load import settings_from_text
 from tests.harness import ROOT, chat, metric, require_program, wait_until, with_addresses
+from tests.redis_server import RedisServer
 
 
 def config(*replicas, route="chat", tenant="search"):
@@ -97,6 +98,37 @@ async def test_unreadable_engine_metrics_show_as_stale_and_not_as_zero(
 
     assert metric(page, "weir_backend_metrics_stale") == 1
     assert "weir_backend_engine_running{" not in page
+
+
+async def test_replicas_wanted_covers_the_demand_of_every_gateway(
+    start_replica, start_gateway, cleanup, tmp_path, http
+):
+    redis = RedisServer(tmp_path)
+    cleanup.push_async_callback(redis.kill)
+    await redis.start()
+    replica = await start_replica()
+    shared = f"""
+        redis: {redis.url}
+        health: {{stall_timeout: 10m}}
+        autoscaling: {{burst_margin: 0.9, spare: 2}}
+        pools: {{main: {{backends: [{replica.url}], max_num_seqs: 4}}}}
+    """
+    busy, quiet = await start_gateway(shared), await start_gateway(shared)
+    page = await scrape_when(http, quiet, "weir_gateways", 2)
+    assert metric(page, "weir_pool_replicas_wanted") == 1 + 2
+    await busy.services.started.wait()
+    replica.freeze()
+
+    held = asyncio.create_task(http.post(f"{busy.url}/v1/chat/completions", json=chat()))
+
+    # One slot of four is a quarter of a replica, of which only a tenth may be planned for.
+    page = await scrape_when(http, quiet, "weir_pool_replicas_wanted", 3 + 2)
+    assert metric(page, "weir_pool_demand_replicas") == 0
+    assert metric(page, "weir_redis_connected") == 1
+    replica.thaw()
+    await held
+    await redis.kill()
+    await scrape_when(http, quiet, "weir_redis_connected", 0)
 
 
 async def test_promtool_passes_the_page_and_the_docs_list_all_of_it(

@@ -36,7 +36,7 @@ export function pools(status, filter, expanded) {
 function facts(pool) {
   return h("p",
     h("span", h("b", `${count(pool.available)} of ${count(pool.backends)}`), " serving"),
-    h("span", "demand ", h("b", pool.demand_replicas.toFixed(1)), " replicas"),
+    h("span", "demand ", h("b", pool.fleet_demand_replicas.toFixed(1)), " replicas"),
     h("span", h("b", count(pool.replicas_wanted)), " wanted, with margins"),
     pool.gate && h("span", "tightest gate: ", h("b", gate(pool.gate))),
   );

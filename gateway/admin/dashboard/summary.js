@@ -12,7 +12,7 @@ export function scope(status) {
   return [
     status.demo_phase != null && h("span", h("b.badge", "Simulated"), status.demo_phase),
     gateways > 1 &&
-      h("span", h("b.badge", `1 of ${gateways} gateways`), "Figures are this gateway's own, not the fleet's."),
+      h("span", h("b.badge", `1 of ${gateways} gateways`), "Traffic and ledgers are this gateway's own, not the fleet's totals."),
   ];
 }
 
