@@ -52,6 +52,7 @@ class Report:
     tenants: Spendings = field(default_factory=dict)
     running: int = 0
     waiting: int = 0
+    demand_replicas: Mapping[str, float] = field(default_factory=dict)  # by pool, for autoscaling
     left: bool = False  # it has shut down. This last report claims nothing, and lapses as any does
 
 
@@ -96,6 +97,7 @@ class Sharing:
             spendings(controller.tenants, now),
             sum(route.running for route in controller.routes.values()),
             sum(route.waiting for route in controller.routes.values()),
+            {name: pool.demand_replicas(now) for name, pool in controller.pools.items()},
         )
 
     def hear(self, reports: Mapping[str, Report], remembered: bool, now: float) -> list[str]:

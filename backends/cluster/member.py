@@ -193,4 +193,6 @@ class Cluster:
 def _summary(name: str, report: Report, own: bool, age_s: float) -> GatewaySummary:
     fractions = [stake.claim.fraction for stake in report.claims.stakes.values()]
     share = sum(fractions) / max(len(fractions), 1)
-    return GatewaySummary(name, own, report.running, report.waiting, share, age_s)
+    return GatewaySummary(
+        name, own, report.running, report.waiting, share, age_s, report.demand_replicas
+    )

@@ -64,6 +64,7 @@ def _amounts(record: object) -> Iterator[float]:
     elif isinstance(record, Report):
         for (slots, fraction), demand in record.claims.stakes.values():
             yield from (slots, fraction, demand)
+        yield from record.demand_replicas.values()
         for load in record.loads.values():
             yield from (amount or 0 for amount in load)
         for open_requests, requests, tokens in record.tenants.values():

@@ -1,5 +1,6 @@
 """A read-only picture of the gateways that share this fleet."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -11,6 +12,7 @@ class GatewaySummary:
     waiting: int
     share: float  # of the fleet, 0 to 1
     age_s: float  # since it was last heard from
+    demand_replicas: Mapping[str, float]  # by pool, of this gateway's own traffic
 
 
 @dataclass(frozen=True, slots=True)

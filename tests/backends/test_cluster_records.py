@@ -16,6 +16,7 @@ REPORT_V1 = {
     "tenants": {"app": [2, [10.0, 1.0], [500.0, 50.0]]},
     "running": 3,
     "waiting": 1,
+    "demand_replicas": {},
     "left": False,
 }
 
