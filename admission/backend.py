@@ -12,19 +12,15 @@ from admission.pacing import Pacer
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
 from admission.prefill import PeerPrompts, PrefillBacklog
 from admission.projection import NOTHING, Cohort, Outlook
-from admission.request import Bound, Gate, Ticket, Usage
+from admission.request import Bound, Gate, Ticket
 from admission.signals import BackendInfo, EngineLoad
-from admission.speed import Speed, Work
+from admission.speed import Speed
 
 # The TPOT target in force is at least this many single-sequence steps, so a backend still batches.
 LEAST_TPOT_STEPS = 1.5
 # With async scheduling, a newcomer sits out the rest of one step and all of the next.
 PIPELINE_STEPS = 1.5
-# Prompt sizes are estimates, so a first token may be late by this part of the prefill before it.
-SIZE_MARGIN = 0.12
 _RAMP_UP_S = 5.0
-# Learning from a first token costs as much as the rest of a request's admission, so it is rationed.
-_SAMPLE_GAP_S = 0.05
 _UNKNOWN_CONTEXT = 131_072
 
 
@@ -62,7 +58,6 @@ class Backend:
         self.decoding = 0
         self.reserved_tokens = 0.0
         self.steps = 0.0  # tokens that a sequence decoding all along would have by now
-        self.streams_seen = False
         self.served = False
         self._context_tokens = 0.0
         self._decoding_context_tokens = 0.0
@@ -71,7 +66,7 @@ class Backend:
         self.watched = 0  # decoding sequences whose events reach us as they happen
         self._targets: Counter[float] = Counter()
 
-        self._at = self._ticked_at = self._event_at = self._sampled_at = now
+        self._at = self._ticked_at = self._event_at = now
         self._events_seen = 0
         self._quiet_s = self._modelled_s = self._event_steps = 0.0
         self._sequence_steps = self._kv_reads = 0.0
@@ -393,37 +388,11 @@ class Backend:
     def first_token(self, claim: Claim, now: float) -> None:
         if claim.first_step is not None:
             return
-        if self.evidence.trusted:
-            self._learn_from_first_token(claim, now)
+        self.evidence.observe_first_token(claim, now)
         if not self.watched:
             self._event_at = now
-        self.streams_seen = True
         self.prefill.remove(claim, prefilled=True)
         self._start_decoding(claim, now, self.steps)
-
-    def _learn_from_first_token(self, claim: Claim, now: float) -> None:
-        took_s = now - claim.granted_at
-        ahead = claim.ahead
-        prefill_s = claim.prefill_s + ahead.prefill_s
-        if self.speed.samples:
-            self.speed.note_ttft_error(took_s - claim.predicted_s - SIZE_MARGIN * prefill_s)
-        step_s = self.decode_step_s()
-        if self.speed.settled and now - self._sampled_at < max(4 * step_s, _SAMPLE_GAP_S):
-            return
-        # Only a first token that mostly waited for its own prompt says how fast prompts go.
-        behind_s = self.prefill.sent_behind_s(claim, before=now - 2 * step_s)
-        others_s = ahead.prefill_s + min(behind_s, self.speed.token_s * self.chunk_tokens)
-        if others_s > claim.prefill_s / 2 + step_s or self.evidence.engine_slots:
-            return
-        self._sampled_at = now
-        sequences, kv_tokens = self.batch()
-        tokens = claim.prefill_tokens + ahead.prefill_tokens
-        steps = ahead.steps
-        work = Work(steps, tokens, steps * sequences, steps * kv_tokens, claim.attention_pairs, 1)
-        doubt_s = self.speed.token_s * claim.cached_tokens * (1.1 - self.cache.trust)
-        if self.evidence.correction.foreign_sequences:
-            doubt_s += self.full_step_s()
-        self.speed.learn(work, took_s, 0.15 * took_s + 0.5 * (step_s + others_s) + doubt_s, now)
 
     def set_paused(self, claim: Claim, paused: bool) -> None:
         if claim.paused != paused and claim.first_step is not None:
@@ -431,16 +400,6 @@ class Backend:
             claim.paused = paused
             self._count_decoding(claim, claim.first_step, 1)
         claim.paused = paused
-
-    def output_tokens(self, claim: Claim, usage: Usage, now: float) -> int:
-        """The backend's own count, or else the best estimate."""
-        if usage.output_tokens is not None:
-            self.evidence.observe_usage(usage.events, usage.output_tokens, now)
-            return usage.output_tokens
-        tokens = usage.events * self.evidence.tokens_per_event
-        if not claim.job.ticket.request.streaming and claim.first_step is not None:
-            tokens = claim.sequences * max(self.steps - claim.first_step, 0.0)
-        return round(min(tokens, claim.sequences * claim.max_tokens))
 
     def release(self, claim: Claim, output_tokens: int) -> None:
         kv_before = self.kv_tokens

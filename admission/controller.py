@@ -18,7 +18,7 @@ from admission.quota import Quota
 from admission.request import SHEDS, Bound, Gate, Lease, Outcome, Request, Ticket, Usage
 from admission.roster import Roster
 from admission.route import RouteState
-from admission.routing import Explanation
+from admission.routing import Explanation, model_refusal
 from admission.signals import BackendInfo, EngineLoad
 from admission.status import RateLimit
 from admission.waiting import WaitingRoom
@@ -132,10 +132,9 @@ class Controller:
 
     def set_lag(self, lag_s: float, now: float) -> None:
         self.lag.note(lag_s)
+        lag_s = max(lag_s, self.lag.lag_s)
         for backend in self.backends.values():
-            backend.evidence.trusted = max(lag_s, self.lag.lag_s) < max(
-                _LAG_DISTORTS_S, backend.speed.base_s
-            )
+            backend.evidence.trusted = lag_s < max(_LAG_DISTORTS_S, backend.speed.base_s)
 
     # Questions that change nothing.
 
@@ -145,35 +144,24 @@ class Controller:
 
     def models(self, tenant: str | None) -> dict[str, str]:
         """The names that this tenant may ask for, each with the model that it stands for."""
-        served = sorted(
-            {model for name in self._pools_of(tenant) for model in self.pools[name].models}
-        )
-        names = {model: model for model in served}
-        names |= {alias: model for alias, model in self.policy.aliases.items() if model in served}
-        limits = self.policy.tenants.get(tenant or "")
-        allowed = limits.models if limits else None
-        return {n: model for n, model in names.items() if not allowed or allowed & {n, model}}
+        policy = self.policy
+        served = {
+            model for name in policy.pools_open_to(tenant) for model in self.pools[name].models
+        }
+        names = {model: model for model in sorted(served)}
+        names |= {alias: model for alias, model in policy.aliases.items() if model in served}
+        return {name: model for name, model in names.items() if policy.allows_model(tenant, name)}
 
     def pick(self, model: str | None, tenant: str | None) -> Backend | Outcome:
         """A backend for a call that needs no GPU."""
-        served = model and self.policy.aliases.get(model, model)
-        limits = self.policy.tenants.get(tenant or "")
-        if limits and limits.models and not limits.models & {model, served}:
-            return Outcome.UNKNOWN_MODEL if model else Outcome.FORBIDDEN
-        names = [name for name in self._pools_of(tenant) if self.pools[name].serves(served)]
+        if not self.policy.allows_model(tenant, model):
+            return model_refusal(model)
+        served = self.policy.served_model(model)
+        names = [n for n in self.policy.pools_open_to(tenant) if self.pools[n].serves(served)]
         backends = [b for found in self._roster.with_model(names, served).values() for b in found]
         if not backends:
             return Outcome.NO_BACKEND if names else Outcome.UNKNOWN_MODEL
         return self._random.choice(backends)
-
-    def _pools_of(self, tenant: str | None) -> list[str]:
-        limits = self.policy.tenants.get(tenant or "")
-        routes = [
-            r
-            for r in self.policy.routes
-            if not (limits and limits.routes) or r.name in limits.routes
-        ]
-        return list(dict.fromkeys(name for route in routes for name in route.pools))
 
     def rate_limits(self, tenant: str | None, now: float) -> dict[str, RateLimit]:
         quota = self.tenants.get(tenant or "")
@@ -403,15 +391,14 @@ class Controller:
     ) -> int:
         """Release a lease and learn from it. Returns the tokens that it used."""
         job, ticket = claim.job, claim.job.ticket
-        ticket.output_tokens = backend.output_tokens(claim, usage, now)
+        ticket.output_tokens = backend.evidence.observe_end(claim, usage, now)
         tokens = ticket.output_tokens / claim.sequences
         completed = outcome is Outcome.COMPLETED
         worked = completed or outcome in (Outcome.CANCELLED, Outcome.CLIENT_STALLED)
         if worked and claim.max_tokens > 1 and tokens > 0:
             capped = tokens >= 0.95 * claim.max_tokens
             job.lengths.record(tokens, ended=completed and not capped, telling=completed)
-            if job.lengths.stale or now - job.state.fitted_at > 1.0:
-                self._fit_lengths(job.state, now)
+            job.state.refit(self.backends.values(), now)
         if pool := self.pools.get(job.pool):
             pool.note_finish(job, tokens if completed else None, now)
         cost_s = placement.cost_s(claim, backend, tokens) if worked else 0.0
@@ -421,11 +408,6 @@ class Controller:
         if not worked and not ticket.output_tokens:
             return 0
         return (usage.prompt_tokens or ticket.request.prompt_tokens) + ticket.output_tokens
-
-    def _fit_lengths(self, state: RouteState, now: float) -> None:
-        cohorts = ((b.cohorts.get(state.lengths), b.steps) for b in self.backends.values())
-        state.lengths.fit(cohort.tokens_so_far(steps) for cohort, steps in cohorts if cohort)
-        state.fitted_at = now
 
     def _release(self, backend: Backend, claim: Claim, pool_name: str, cost_s: float) -> None:
         job, ticket = claim.job, claim.job.ticket

@@ -4,15 +4,22 @@ Scrapes lag, freeze and fail, so they only correct the ledger, and a correction 
 scrapes running. Without them, the events of streams alone keep the learner going.
 """
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from admission.claim import Claim
 from admission.decay import Ratio
+from admission.request import Usage
 from admission.signals import EngineLoad
 from admission.speed import Work
 
 if TYPE_CHECKING:
     from admission.backend import Backend
 
+# Prompt sizes are estimates, so a first token may be late by this part of the prefill before it.
+SIZE_MARGIN = 0.12
+# Learning from a first token costs as much as the rest of a request's admission, so it is rationed.
+_SAMPLE_GAP_S = 0.05
 # Corrections lapse when scrapes have been missing or frozen for this long.
 STALE_AFTER_S = 5.0
 # An ended request stays in the engine's gauges for up to about this long.
@@ -59,6 +66,8 @@ class Evidence:
         self._tokens_per_event = Ratio(0.7, initial=1.0)
         self._last_scrape: Totals | None = None
         self._window: tuple[Totals, EngineLoad | None] | None = None
+        self._streams_seen = False
+        self._sampled_at = -math.inf
         self._plateau = 0
         self._most_running = 0
         self._engine_slots_until = 0.0
@@ -106,9 +115,42 @@ class Evidence:
         if not fresh or self.load is None or self.load.steps_total is None:
             self._close_window(self._backend.totals(), None)
 
-    def observe_usage(self, events: int, output_tokens: int, now: float) -> None:
-        if not self.fresh(now) and events >= _MIN_WINDOW_STEPS:
-            self._tokens_per_event.add(max(output_tokens, events), events)
+    def observe_first_token(self, claim: Claim, now: float) -> None:
+        backend, speed = self._backend, self._backend.speed
+        self._streams_seen = True
+        if not self.trusted:
+            return
+        took_s, ahead = now - claim.granted_at, claim.ahead
+        if speed.samples:
+            allowed_s = SIZE_MARGIN * (claim.prefill_s + ahead.prefill_s)
+            speed.note_ttft_error(took_s - claim.predicted_s - allowed_s)
+        step_s = backend.decode_step_s()
+        if speed.settled and now - self._sampled_at < max(4 * step_s, _SAMPLE_GAP_S):
+            return
+        # Only a first token that mostly waited for its own prompt says how fast prompts go.
+        behind_s = backend.prefill.sent_behind_s(claim, before=now - 2 * step_s)
+        others_s = ahead.prefill_s + min(behind_s, speed.token_s * backend.chunk_tokens)
+        if others_s > claim.prefill_s / 2 + step_s or self.engine_slots:
+            return
+        self._sampled_at = now
+        sequences, kv_tokens = backend.batch()
+        steps, tokens = ahead.steps, claim.prefill_tokens + ahead.prefill_tokens
+        work = Work(steps, tokens, steps * sequences, steps * kv_tokens, claim.attention_pairs, 1)
+        doubt_s = speed.token_s * claim.cached_tokens * (1.1 - backend.cache.trust)
+        if self.correction.foreign_sequences:
+            doubt_s += backend.full_step_s()
+        speed.learn(work, took_s, 0.15 * took_s + 0.5 * (step_s + others_s) + doubt_s, now)
+
+    def observe_end(self, claim: Claim, usage: Usage, now: float) -> int:
+        """Returns the answer's tokens: the backend's own count, or else the best estimate."""
+        if usage.output_tokens is not None:
+            if not self.fresh(now) and usage.events >= _MIN_WINDOW_STEPS:
+                self._tokens_per_event.add(max(usage.output_tokens, usage.events), usage.events)
+            return usage.output_tokens
+        tokens = usage.events * self.tokens_per_event
+        if not claim.job.ticket.request.streaming and claim.first_step is not None:
+            tokens = claim.sequences * max(self._backend.steps - claim.first_step, 0.0)
+        return round(min(tokens, claim.sequences * claim.max_tokens))
 
     def _engine_steps(self, before: EngineLoad, load: EngineLoad) -> float | None:
         steps = _change(before.steps_total, load.steps_total)
@@ -195,7 +237,7 @@ class Evidence:
         else:
             steps = self._engine_steps(before, load) or 0.0
             usable, enough = (
-                not (quiet_s and (foreign or not backend.streams_seen)),
+                not (quiet_s and (foreign or not self._streams_seen)),
                 _MIN_WINDOW_STEPS,
             )
             if foreign:

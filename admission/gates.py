@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from admission.backend import SIZE_MARGIN, Backend
+from admission.backend import Backend
 from admission.claim import Claim
+from admission.evidence import SIZE_MARGIN
 from admission.pacing import AIM
 from admission.projection import NOTHING, Burden, Outlook, outlook_of
 from admission.request import Bound, Gate

@@ -80,11 +80,7 @@ def reassign(job: Job, failed: Backend, policy: Policy, roster: Roster, *, longe
     names = [job.pool, *route.pools]
     if longer:
         needs = needs._replace(min_context=(failed.max_model_len or 0) + 1)
-        tenant = policy.tenants.get(job.ticket.request.tenant or "")
-        allowed = [
-            r for r in policy.routes if not (tenant and tenant.routes) or r.name in tenant.routes
-        ]
-        names += [*route.borrow, *(name for other in allowed for name in other.pools)]
+        names += [*route.borrow, *policy.pools_open_to(job.ticket.request.tenant)]
     for relaxed in (needs, needs if longer else needs._replace(min_context=0)):
         for name in names:
             pool = roster.pools.get(name)

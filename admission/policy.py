@@ -120,3 +120,21 @@ class Policy:
     mode: Mode = Mode.ENFORCE
     max_queued: int = 10_000
     max_queued_bytes: int = 512 * 2**20
+
+    def served_model(self, name: str | None) -> str | None:
+        return name and self.aliases.get(name, name)
+
+    def allows_model(self, tenant: str | None, name: str | None) -> bool:
+        """Leaving the model out does not get around a tenant's list."""
+        limits = self.tenants.get(tenant or "")
+        return not (limits and limits.models) or bool(
+            limits.models & {name, self.served_model(name)}
+        )
+
+    def allows_route(self, tenant: str | None, route: Route) -> bool:
+        limits = self.tenants.get(tenant or "")
+        return not (limits and limits.routes) or route.name in limits.routes
+
+    def pools_open_to(self, tenant: str | None) -> list[str]:
+        routes = (route for route in self.routes if self.allows_route(tenant, route))
+        return list(dict.fromkeys(name for route in routes for name in route.pools))

@@ -22,13 +22,10 @@ class Explanation:
 
 
 def find_route(policy: Policy, request: Request, serves: Serves, cached: Cached) -> Explanation:
-    model = request.model and policy.aliases.get(request.model, request.model)
-    tenant = policy.tenants.get(request.tenant or "")
+    model = policy.served_model(request.model)
     skipped: list[tuple[str, str]] = []
-    if tenant and tenant.models and not tenant.models & {request.model, model}:
-        # Leaving the model out must not get around the list, and a hidden model stays hidden.
-        outcome = Outcome.UNKNOWN_MODEL if model else Outcome.FORBIDDEN
-        return Explanation(None, outcome, model, {}, (), 0, skipped)
+    if not policy.allows_model(request.tenant, request.model):
+        return Explanation(None, model_refusal(model), model, {}, (), 0, skipped)
 
     outcome = Outcome.NO_ROUTE
     for index, route in enumerate(policy.routes):
@@ -38,7 +35,7 @@ def find_route(policy: Policy, request: Request, serves: Serves, cached: Cached)
             reason = _uncached_mismatch(route, policy.routes[index + 1 :], request, cached)
         if reason is None and not pools:
             reason = "its pools do not have the model"
-        if reason is None and tenant and tenant.routes and route.name not in tenant.routes:
+        if reason is None and not policy.allows_route(request.tenant, route):
             reason, outcome = "the tenant may not use it", Outcome.FORBIDDEN
         if reason is None:
             borrow = tuple(name for name in route.borrow if serves(name, model))
@@ -47,6 +44,11 @@ def find_route(policy: Policy, request: Request, serves: Serves, cached: Cached)
     if not any(serves(name, model) for name in policy.pools):
         outcome = Outcome.UNKNOWN_MODEL
     return Explanation(None, outcome, model, {}, (), 0, skipped)
+
+
+def model_refusal(model: str | None) -> Outcome:
+    """A model that a tenant may not use stays hidden from it."""
+    return Outcome.UNKNOWN_MODEL if model else Outcome.FORBIDDEN
 
 
 def _mismatch(match: Match, request: Request, model: str | None) -> str | None:
@@ -143,9 +145,6 @@ def _shadowed(policy: Policy, route: Route, earlier: tuple[Route, ...]) -> str |
 def _covers(policy: Policy, first: Route, second: Route) -> bool:
     """Whether `first` takes all that `second` does, prompt size aside."""
     wide, narrow = first.match, second.match
-    for tenant in policy.tenants.values():
-        if second.name in tenant.routes and first.name not in tenant.routes:
-            return False
     if not second.pools.keys() <= first.pools.keys():
         listed = {model for name in second.pools for model in policy.pools[name].models}
         shared = {model for name in first.pools for model in policy.pools[name].models}
@@ -164,6 +163,7 @@ def _covers(policy: Policy, first: Route, second: Route) -> bool:
         and all(not allowed or (wanted and wanted <= allowed) for allowed, wanted in sets)
         and _contains(wide.uncached_tokens, narrow.uncached_tokens)
         and _contains(wide.total_tokens, narrow.total_tokens)
+        and all(first.name in t.routes for t in policy.tenants.values() if second.name in t.routes)
     )
 
 
