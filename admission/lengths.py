@@ -24,6 +24,8 @@ STRETCH_STARTS, STRETCH_ENDS = _HORIZONS[:-1], _HORIZONS[1:]
 # three in ten end in each bucket. One always stays, for lengths that nobody has reached.
 _ENOUGH = 20
 _PRIOR_HAZARD = np.where(_EDGES[:-1] >= 2048, 0.3, 0.0)
+# The gates must be safe, but a charge should be likely: it takes answers to be this long at first.
+_FIRST_GUESS_TOKENS = 256
 # About this many answers are remembered, so that a change in traffic is followed.
 _MEMORY = 1000
 
@@ -79,11 +81,14 @@ class OutputLengths:
         return _EDGES[1:-1].searchsorted(tokens, side="right")
 
     def mean(self, max_tokens: float) -> float:
+        if not self.settled:
+            return min(max_tokens, _FIRST_GUESS_TOKENS)
         return min(max_tokens, self._means[bisect_left(_EDGE_LIST, min(max_tokens, 1e6))])
 
     def outlook(self, tokens: Floats) -> Floats:
         """For answers this far along, the chance of still running as each stretch begins."""
-        return self._outlook.take(self._buckets(tokens), axis=0)
+        outlook: Floats = self._outlook[self._buckets(tokens)]
+        return outlook
 
     @property
     def first_outlook(self) -> Floats:

@@ -22,6 +22,8 @@ _OLDEST_SHARE = 0.05
 # patience may spend it first, however large, and leave the debt.
 IMPATIENT = 0.25
 _MOST_CREDIT_S = 5.0
+# A tenant below its share saves up no more than this much GPU time, so its bursts go first.
+_BURST_S = 1.0
 # Costs within 9% of each other count as equal, so that like requests keep their order.
 _COST_CLASSES_PER_DOUBLING = 8
 _IDLE_ACCOUNTS = 4096
@@ -32,9 +34,9 @@ class Account:
     """One tenant's GPU time in this pool, divided by its weight."""
 
     weight: float
-    served_s: float = 0.0
+    served_s: float = 0.0  # never falls, which lets the ranking of lines be mended lazily
+    unsettled_s: float = 0.0  # errors in past charges, made good in the next ones
     jobs: dict[Job, None] = field(default_factory=dict)  # waiting, oldest first
-    lines: "dict[Line, RouteQueue]" = field(default_factory=dict)
     waiting_bytes: int = 0
 
 
@@ -91,7 +93,7 @@ class PoolQueue:
         self.accounts: dict[str | None, Account] = {}
         self.waiting = 0
         self.work_s = 0.0
-        self._served_s = 0.0  # the account last served stood here; newcomers start here too
+        self._served_s = 0.0  # the account last served stood here
         self._passed_lines: list[tuple[RouteQueue, Line]] = []
         self._passed_jobs: list[tuple[Job, Line]] = []
         self._passed_routes: set[RouteQueue] = set()
@@ -104,8 +106,8 @@ class PoolQueue:
                 self.accounts = {name: kept for name, kept in self.accounts.items() if kept.jobs}
             account = self.accounts[job.payer] = Account(weight)
         account.weight = weight
-        if not account.jobs:  # time spent idle earns nothing
-            account.served_s = max(account.served_s, self._served_s)
+        if not account.jobs:
+            account.served_s = max(account.served_s, self._served_s - _BURST_S / weight)
         return account
 
     def add(self, job: Job, weight: float) -> None:
@@ -157,7 +159,6 @@ class PoolQueue:
         line = queue.lines.get(key)
         if line is None:
             line = queue.lines[key] = Line(key)
-            key.account.lines[line] = queue
         cost_class = _cost_class(cost_s) if queue.route.order is Order.CHEAPEST else 0
         entry = line.jobs.push((cost_class, job.ticket.arrived_at), job)
         line.work_s[cost_class] = line.work_s.get(cost_class, 0.0) + cost_s
@@ -174,7 +175,7 @@ class PoolQueue:
             line.work_s[place.cost_class] -= place.cost_s
             if not line.jobs and not any(line is passed for _, passed in self._passed_jobs):
                 _rank(queue, line)
-                del queue.lines[line.key], line.key.account.lines[line]
+                del queue.lines[line.key]
         places.clear()
 
     def waiting_routes(self, *, background: bool) -> list[Route]:
@@ -243,7 +244,7 @@ class PoolQueue:
         for queue, line in self._passed_lines:
             _rank(queue, line)
             if not line.jobs and queue.lines.get(line.key) is line:
-                del queue.lines[line.key], line.key.account.lines[line]
+                del queue.lines[line.key]
         self._passed_lines.clear()
         self._passed_routes.clear()
         self._passed_oldest.clear()
@@ -252,7 +253,10 @@ class PoolQueue:
         """Book a grant against its tenant and its route. Every waiting route earns its share."""
         if not turn.earned:
             self._served_s = max(self._served_s, turn.account.served_s)
-        turn.account.served_s += cost_s / turn.account.weight
+        account = turn.account
+        charged_s = max(cost_s + account.unsettled_s, cost_s / 10)
+        account.unsettled_s += cost_s - charged_s
+        account.served_s += charged_s / account.weight
         if borrowed:
             return
         own = self.routes.get(turn.job.route.name)
@@ -272,12 +276,7 @@ class PoolQueue:
     def settle(self, job: Job, difference_s: float) -> None:
         """Correct the guess that was charged, now that the answer's length is known."""
         if account := self.accounts.get(job.payer):
-            account.served_s += difference_s / account.weight
-            if (
-                difference_s < 0
-            ):  # a line that falls back is found out lazily, but not one that gains
-                for line, queue in account.lines.items():
-                    _rank(queue, line)
+            account.unsettled_s = max(account.unsettled_s + difference_s, -_MOST_CREDIT_S)
 
 
 def _cost_class(cost_s: float) -> int:

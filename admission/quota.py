@@ -11,9 +11,6 @@ from admission.policy import Tenant
 from admission.request import Bound, Gate, Request
 from admission.status import RateLimit
 
-# The output charged in advance until a route's lengths are known.
-_FIRST_GUESS_TOKENS = 256
-
 
 class Bucket:
     """Holds up to a minute's allowance, and refills evenly."""
@@ -92,7 +89,7 @@ class Quota:
         if free:
             return None
         most = math.inf if request.max_tokens is None else request.max_tokens
-        output_tokens = lengths.mean(most) if lengths.settled else min(most, _FIRST_GUESS_TOKENS)
+        output_tokens = lengths.mean(most)
         tokens = request.prompt_tokens + request.sequences * output_tokens
         self.requests.spend(1, now)
         self.tokens.spend(tokens, now)
