@@ -12,12 +12,25 @@ from gateway.telemetry.status import BackendView, Finding, PoolView, RouteView, 
 # Shares of recent requests. Weir aims to keep 95% of what it serves within target.
 NOTABLE_SHED_SHARE = 0.01
 NOTABLE_MISSED_SHARE = 0.05
+NOTABLE_CLIENT_ERROR_SHARE = 0.1  # a few bad requests are normal, and no fault of the fleet
 CRITICAL_SHARE = 0.1
 NOTABLE_WAIT_S = 5.0  # a sixth of the default queue timeout
 # Scrapes lag the ledger, so engines count as idle only when they hold far less than was sent.
 IDLE_ENGINE_SHARE = 0.25
 LEAST_SEQUENCES_TO_COMPARE = 8  # a backend
 NAMES_SHOWN = 3
+
+_CLIENT_ERRORS = frozenset(
+    {
+        Outcome.BAD_REQUEST,
+        Outcome.FORBIDDEN,
+        Outcome.NO_ROUTE,
+        Outcome.REJECTED,
+        Outcome.TOO_LARGE,
+        Outcome.UNAUTHORIZED,
+        Outcome.UNKNOWN_MODEL,
+    }
+)
 
 
 class Cause(NamedTuple):
@@ -65,6 +78,7 @@ def diagnose(status: Status) -> list[Finding]:
     findings += [
         *_backends(status.backends),
         *_tenants(status),
+        *_client_errors(status.traffic),
         *(Finding(Severity.WARNING, _sentence(notice.message)) for notice in status.notices),
         *_gateway(status),
         *_observed(status),
@@ -222,6 +236,15 @@ def _tenants(status: Status) -> Iterator[Finding]:
         subject = f"Tenant {names} is" if len(limited) == 1 else f"Tenants {names} are"
         summary = f"{subject} over quota: {_count(sum(limited.values()), 'request')} refused."
         yield Finding(Severity.WARNING, summary, "More replicas would not help. Raise the quota.")
+
+
+def _client_errors(traffic: Traffic) -> Iterator[Finding]:
+    errors = {each: count for each, count in traffic.outcomes.items() if each in _CLIENT_ERRORS}
+    share = sum(errors.values()) / max(traffic.ended, 1)
+    if traffic.completed and share >= NOTABLE_CLIENT_ERROR_SHARE:
+        outcome = max(errors, key=errors.__getitem__)
+        summary = f"{_percent(share)} of requests are refused, mostly as {outcome}."
+        yield Finding(Severity.WARNING, summary, "Recent decisions give the reason for each.")
 
 
 def _gateway(status: Status) -> Iterator[Finding]:

@@ -123,6 +123,7 @@ def test_all_is_well_only_when_answers_are_within_target():
     assert headline(traffic(completed=100, missed=30))[0] is Severity.CRITICAL
     assert headline(traffic(completed=50, backend_failed=50))[0] is Severity.CRITICAL
     assert headline(traffic(unauthorized=20))[0] is Severity.WARNING
+    assert "mostly as unknown_model" in headline(traffic(completed=5, unknown_model=20))[1]
     assert headline(traffic())[1].startswith("Idle")
 
 
