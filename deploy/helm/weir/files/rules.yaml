@@ -1,0 +1,208 @@
+# Every selector names the job, which the chart narrows to its release.
+#
+# With several gateways: each counts only its own traffic, so that is summed. Each reports the same
+# backends, engine figures and replicas wanted, so those take max or min.
+groups:
+  - name: weir.records
+    rules:
+      - record: route_outcome:weir_requests:increase5m
+        expr: sum by (namespace, job, route, outcome) (increase(weir_requests_total{job="weir"}[5m]))
+      # What Weir was asked to serve. Clients' own mistakes and quotas would dilute the shares.
+      - record: route:weir_requests_offered:increase5m
+        expr: |
+          sum without (outcome) (route_outcome:weir_requests:increase5m{job="weir",
+            outcome=~"completed|queue_full|queue_timeout|overloaded|backend_failed|backend_timeout|no_backend"})
+      # Here and below, fewer than five requests are no evidence: a quiet route pages nobody.
+      - record: route:weir_requests_shed:ratio5m
+        expr: |
+          (sum without (outcome) (route_outcome:weir_requests:increase5m{job="weir",
+            outcome=~"queue_full|queue_timeout|overloaded"}) >= 5)
+          / route:weir_requests_offered:increase5m{job="weir"}
+
+  # The shares of 1%, 5% and 10% are those of the dashboard's diagnosis.
+  - name: weir.traffic
+    rules:
+      - alert: WeirShedding
+        expr: route:weir_requests_shed:ratio5m{job="weir"} > 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Route {{ $labels.route }} is shedding {{ $value | humanizePercentage }} of its requests.
+          runbook_url: docs/runbook.md#weirshedding
+      - alert: WeirSheddingHeavily
+        expr: route:weir_requests_shed:ratio5m{job="weir"} > 0.1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Route {{ $labels.route }} is shedding {{ $value | humanizePercentage }} of its requests.
+          runbook_url: docs/runbook.md#weirsheddingheavily
+      - alert: WeirTargetsMissed
+        expr: |
+          (
+            sum without (outcome) (route_outcome:weir_requests:increase5m{job="weir", outcome="completed"})
+            - sum by (namespace, job, route) (increase(weir_requests_in_target_total{job="weir"}[5m]))
+            >= 5
+          )
+          / sum without (outcome) (route_outcome:weir_requests:increase5m{job="weir", outcome="completed"})
+          > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: On route {{ $labels.route }}, {{ $value | humanizePercentage }} of answers miss their targets.
+          runbook_url: docs/runbook.md#weirtargetsmissed
+      # Longer than the window, so that the streams lost with one replica do not page.
+      - alert: WeirRequestsFailing
+        expr: |
+          (sum without (outcome) (route_outcome:weir_requests:increase5m{job="weir",
+            outcome=~"backend_failed|backend_timeout|no_backend"}) >= 5)
+          / route:weir_requests_offered:increase5m{job="weir"}
+          > 0.01
+        for: 6m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of requests fail on route {{ or $labels.route "(none)" }}.'
+          runbook_url: docs/runbook.md#weirrequestsfailing
+      - alert: WeirTenantOverQuota
+        expr: |
+          (sum by (namespace, job, tenant) (increase(weir_tenant_requests_total{job="weir", outcome="rate_limited"}[5m])) >= 5)
+          / sum by (namespace, job, tenant) (increase(weir_tenant_requests_total{job="weir"}[5m]))
+          > 0.1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has {{ $value | humanizePercentage }} of its requests rate limited.
+          runbook_url: docs/runbook.md#weirtenantoverquota
+
+  - name: weir.backends
+    rules:
+      # Min: a gateway that is cut off from a pool is still ready, and fails its share of requests.
+      - alert: WeirPoolDown
+        expr: min by (namespace, job, pool) (weir_pool_backends_available{job="weir"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has no backend that takes traffic.
+          runbook_url: docs/runbook.md#weirpooldown
+      - alert: WeirPoolNeedsReplicas
+        expr: |
+          max by (namespace, job, pool) (weir_pool_replicas_wanted{job="weir"})
+          - max by (namespace, job, pool) (weir_pool_backends_available{job="weir"})
+          > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} is short of replicas, by {{ $value }}.
+          runbook_url: docs/runbook.md#weirpoolneedsreplicas
+      - alert: WeirBackendDown
+        expr: |
+          min by (namespace, job, pool, backend) (weir_backend_available{job="weir"}) == 0
+          unless max by (namespace, job, pool, backend) (weir_backend_draining{job="weir"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} of pool {{ $labels.pool }} is not healthy.
+          runbook_url: docs/runbook.md#weirbackenddown
+      - alert: WeirBackendFlapping
+        expr: max by (namespace, job, pool, backend) (increase(weir_backend_ejections_total{job="weir"}[30m])) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} was ejected {{ printf "%.0f" $value }} times in half an hour.
+          runbook_url: docs/runbook.md#weirbackendflapping
+      - alert: WeirBackendLeftDrained
+        expr: max by (namespace, job, pool, backend) (weir_backend_draining{job="weir"}) == 1
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: Backend {{ $labels.backend }} has been drained for over two hours.
+          runbook_url: docs/runbook.md#weirbackendleftdrained
+      - alert: WeirBackendPreempting
+        expr: max by (namespace, job, pool, backend) (increase(weir_backend_preemptions_total{job="weir"}[5m])) >= 5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} keeps preempting sequences for lack of KV cache.
+          runbook_url: docs/runbook.md#weirbackendpreempting
+      - alert: WeirBackendMetricsStale
+        expr: |
+          max by (namespace, job, pool, backend) (
+            weir_backend_metrics_stale{job="weir"} and weir_backend_available{job="weir"} == 1
+          ) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} serves, but its metrics cannot be read or believed.
+          runbook_url: docs/runbook.md#weirbackendmetricsstale
+      - alert: WeirDiscoveryFailing
+        expr: max by (namespace, job) (weir_discovery_sources_failing{job="weir"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A pool's DNS name does not resolve, so its last known backends are in use.
+          runbook_url: docs/runbook.md#weirdiscoveryfailing
+
+  - name: weir.gateways
+    rules:
+      - alert: WeirDown
+        expr: absent(weir_build_info{job="weir"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway can be scraped.
+          runbook_url: docs/runbook.md#weirdown
+      - alert: WeirGatewayDown
+        expr: up{job="weir"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Gateway {{ $labels.instance }} cannot be scraped.
+          runbook_url: docs/runbook.md#weirgatewaydown
+      # The event loop has one core, and lag grows quickly once that is nearly full.
+      - alert: WeirGatewayBusy
+        expr: |
+          rate(weir_process_cpu_seconds_total{job="weir"}[5m]) > 0.8
+          or avg_over_time(weir_event_loop_lag_seconds{job="weir"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Gateway {{ $labels.instance }} is short of CPU.
+          runbook_url: docs/runbook.md#weirgatewaybusy
+      - alert: WeirRedisLost
+        expr: min by (namespace, job) (weir_redis_connected{job="weir"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A gateway cannot use Redis, and is keeping to its last known share.
+          runbook_url: docs/runbook.md#weirredislost
+      # A gateway without Redis has no weir_gateways, and knows of one.
+      - alert: WeirGatewaysNotSharing
+        expr: |
+          count by (namespace, job) (weir_build_info{job="weir"})
+          > min by (namespace, job) (
+            weir_gateways{job="weir"} or ignoring (version) weir_build_info{job="weir"}
+          )
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value }} gateways are running, but not all know of each other.'
+          runbook_url: docs/runbook.md#weirgatewaysnotsharing
+      - alert: WeirConfigRefused
+        expr: min by (namespace, job) (weir_config_last_reload_successful{job="weir"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The configuration on disk was refused. A gateway that restarts now may not start.
+          runbook_url: docs/runbook.md#weirconfigrefused
+      - alert: WeirRestartNeeded
+        expr: max by (namespace, job) (weir_config_restart_needed{job="weir"}) == 1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: A changed setting is waiting for a restart.
+          runbook_url: docs/runbook.md#weirrestartneeded
+      - alert: WeirNotice
+        expr: max by (namespace, job, kind, subject) (weir_notice{job="weir", kind!="gateway_lag"}) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Admission reports {{ $labels.kind }} for {{ $labels.subject }}.
+          runbook_url: docs/runbook.md#weirnotice
