@@ -90,12 +90,13 @@ async def test_failures_on_every_api_leave_the_ledger_empty(stage, script, outco
 async def test_a_backend_never_sees_more_than_its_limit(start_replica, start_gateway, http):
     replica = await start_replica()
     gateway = await start_gateway(
-        f"pools: {{main: {{backends: [{replica.url}], max_num_seqs: 8}}}}"
+        f"pools: {{main: {{backends: [{replica.url}], max_num_seqs: 8}}}}\n"
+        "health: {stall_timeout: 10m}"
     )
     replica.freeze()
     url = f"{gateway.url}/v1/chat/completions"
     asking = asyncio.gather(*(http.post(url, json=chat(stream=True)) for _ in range(100)))
-    await wait_until(lambda: waiting(gateway) == 92)
+    await wait_until(lambda: waiting(gateway) == 92 and replica.sequences == 8)
     replica.thaw()
     assert {reply.status_code for reply in await asking} == {200}
     assert replica.peak_sequences == 8

@@ -243,7 +243,8 @@ async def test_a_full_gateway_refuses_large_bodies_before_it_reads_them(stage):
     ids=range(8),
 )
 async def test_slow_or_malformed_requests_get_a_json_error(stage, sent, status, reason):
-    s = await stage("timeouts: {header: 200ms, upload: 200ms}" if status == 408 else "")
+    slow_part = "upload: 20ms" if b"\r\n\r\n" in sent else "header: 1s"
+    s = await stage(f"timeouts: {{{slow_part}}}" if status == 408 else "")
     assert await refusal(await s.connect(sent)) == (status, reason)
     assert not s.calls
 
@@ -256,7 +257,7 @@ async def test_oversized_headers_get_a_json_error_even_if_they_never_end(stage, 
 
 
 async def test_silent_and_idle_connections_are_closed(stage):
-    s = await stage("timeouts: {header: 200ms, idle: 50ms}")
+    s = await stage("timeouts: {header: 1s, idle: 50ms}")
     silent, idle = await s.connect(), await s.connect(b"GET /health HTTP/1.1\r\n\r\n")
     await wait_until(lambda: silent.closed and idle.closed)
     assert (silent.statuses, idle.statuses) == ([], [200])

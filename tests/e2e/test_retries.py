@@ -1,11 +1,12 @@
 """Failures that a client never sees, and the limits on hiding them."""
 
 import asyncio
+from dataclasses import replace
 
 import openai
 import pytest
 
-from backends.health import HealthState
+from backends.health import HealthSettings, HealthState
 from gateway.config.settings import Retries
 from gateway.retries import RetryBudget
 from tests.harness import chat, wait_until
@@ -154,7 +155,7 @@ async def test_a_prompt_too_long_for_every_pool_gets_the_backends_error(stage):
 
 
 async def test_requests_on_a_frozen_backend_move_or_fail_and_never_hang(stage):
-    s = await stage("health: {stall_timeout: 1s}", backends=2)
+    s = await stage(backends=2)
     frozen, spare = s.backends
     s.gateway.fleet.drain(spare.url, True)
     begun = await s.ask(stream=True)
@@ -164,6 +165,7 @@ async def test_requests_on_a_frozen_backend_move_or_fail_and_never_hang(stage):
     frozen.frozen = True
     spare.script = lambda call: call.stream() if call.json().get("stream") else call.reply()
     s.gateway.fleet.drain(spare.url, False)
+    await s.gateway.apply(replace(s.gateway.settings, health=HealthSettings(stall_timeout_s=1.5)))
 
     assert (await waiting.reply(), waiting.body) == (200, ANSWER)
     assert (await whole.reply(), whole.body) == (200, b"{}")
