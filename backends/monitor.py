@@ -72,7 +72,8 @@ class Monitor:
         self._load: EngineLoad | None = None
         self._load_at = -math.inf
         self._events = backend.events
-        self._answering = True
+        self._listening = True  # the last check got a connection
+        self._answering = True  # and /health replied on it
         self._reported = (HealthState.STARTING, False)
         self._tasks: dict[_Check, asyncio.Task[object]] = {}
         self._started_at: dict[_Check, float] = {}
@@ -93,10 +94,10 @@ class Monitor:
             self._start_every(MODELS_INTERVAL_S, self._read_models, now)
         else:
             self._start_every(EJECTED_LIVENESS_INTERVAL_S, self._check_liveness, now)
-        if health.available or self._answering:
+        if health.available or self._listening:
             self._start_every(self.backend.scrape_interval_s, self._scrape, now)
-        if health.wants_probe(now) and (health.available or self._answering):
-            self._start(self._probe)
+            if health.wants_probe(now):
+                self._start(self._probe)
 
     def note_failure(self, failure: Failure) -> None:
         now = time.monotonic()
@@ -199,11 +200,14 @@ class Monitor:
 
     async def _get(self, path: str, timeout_s: float) -> Reply | None:
         try:
-            return await self.upstream.fetch("GET", path, timeout_s=timeout_s)
+            reply = await self.upstream.fetch("GET", path, timeout_s=timeout_s)
         except UpstreamError as error:
-            if error.fault is Fault.CONNECT and not is_local_shortage(error):
+            self._listening = error.fault is not Fault.CONNECT
+            if not self._listening and not is_local_shortage(error):
                 self.note_failure(Failure.CONNECT)
             return None
+        self._listening = True
+        return reply
 
     def _describe(self) -> None:
         if not self.health.available:

@@ -9,7 +9,6 @@ promise in docs/faults.md was broken. The seed fixes the faults and the traffic,
 
 import argparse
 import asyncio
-import math
 import random
 import shutil
 import signal
@@ -19,7 +18,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +28,7 @@ import uvloop
 from admission.sharing import Report
 from backends.cluster.records import decode
 from backends.cluster.store import FORMAT
+from benchmarks.chaos_faults import Fault, print_reactions
 from benchmarks.chaos_load import OUTPUT_TOKENS, Call, End, Load
 from benchmarks.chaos_replica import Admitted, ReplicaChild
 from capacity.replica.settings import ReplicaSettings
@@ -56,19 +55,6 @@ LEDGER = (
     "weir_backend_prefill_backlog_tokens",
     "weir_backend_kv_tokens",
 )
-
-
-@dataclass(slots=True)
-class Fault:
-    kind: str  # kill, freeze, freeze engine, stop or restart
-    role: str  # replica, gateway or redis
-    index: int
-    began: float
-    ended: float = math.inf
-    last_share: dict[str, int] | None = None  # a frozen gateway's slots on each backend
-
-    def touches(self, began: float, ended: float) -> bool:
-        return began <= self.ended and self.began <= ended
 
 
 class Fleet:
@@ -296,6 +282,8 @@ async def run(directory: Path, duration_s: float, seed: int, rolling: bool) -> l
     print(f"  longest: {max(call.ended - call.began for call in load.calls):.1f} s")
     print(f"  took a replica's last slot: {arrivals.count(SLOTS)}")
     print(f"  found a replica over its limit: {sum(held > SLOTS for held in arrivals)}")
+    logs = [gateway.output() for gateway in fleet.gateways]
+    print_reactions(fleet.faults, logs, [replica.settings.url for replica in fleet.replicas])
     return fleet.problems + failure_problems(fleet, load.calls) + slot_problems(fleet) + ledgers
 
 

@@ -83,7 +83,7 @@ async def test_a_frozen_engine_is_out_although_health_passes_and_its_requests_mo
     await until(gateway, frozen, HealthState.HEALTHY)
 
 
-async def test_a_hanging_health_route_does_not_eject_a_backend_that_serves(
+async def test_a_hanging_health_route_neither_ejects_a_backend_that_serves_nor_keeps_it_out(
     start_replica, start_gateway, http, monkeypatch
 ):
     replica = await start_replica()
@@ -94,6 +94,11 @@ async def test_a_hanging_health_route_does_not_eject_a_backend_that_serves(
     while replica.count("/health") < asked + 5:
         assert await statuses(http, gateway, 1, body=chat(stream=True, max_tokens=50)) == {200}
     assert health(gateway, replica).ejections_total == 0
+
+    await replica.kill()
+    await until(gateway, replica, HealthState.EJECTED)
+    await replica.start()
+    await wait_until(lambda: gateway.controller.backends[replica.url].available)
 
 
 @pytest.mark.parametrize("status", [400, 500, 503])
