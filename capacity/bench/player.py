@@ -22,13 +22,14 @@ from capacity.bench.exchange import Exchange
 from capacity.bench.measurement import Gaps, Measurement, measure
 from capacity.bench.server import Client, Server
 from capacity.bench.targets import Answer, Targets
-from capacity.simulation.run import BACKOFF_JITTER, FIRST_BACKOFF_S, MAX_RETRY_AFTER_S
+from capacity.simulation.run import retry_delay_s
 from capacity.simulation.setting import Traffic
 from capacity.workloads import Arrival
 
 MAX_IN_FLIGHT = 20_000  # below the 28,000 ports that Linux gives one client for one server
 PROGRESS_INTERVAL_S = 0.25
 _LEAD_S = 0.05  # to write the first request before it is due
+_CATCH_UP_S = 0.01  # the longest that writing overdue requests may hold up reading
 
 
 class Player:
@@ -107,14 +108,21 @@ class Player:
 
     async def _send_all(self, group: asyncio.TaskGroup) -> None:
         wording, schedule = self._server.wording, self._traffic.schedule
+        yielded_s = self._now()
         for number, arrival in enumerate(schedule.arrivals):
+            # Those already sent leave before the next body is written. When behind, one request
+            # for each turn of a busy loop would never catch up, so a turn takes many.
+            if arrival.at_s > self._now() or self._now() - yielded_s > _CATCH_UP_S:
+                await asyncio.sleep(0)
+                yielded_s = self._now()
             salt = self._warm_up_salt if arrival.at_s < self._traffic.start_s else self._salt
             body = wording.body(arrival, wording.text(arrival, schedule.hash_tokens, salt, number))
-            await asyncio.sleep(max(0, arrival.at_s - self._now()))
+            if (early_s := arrival.at_s - self._now()) > 0:
+                await asyncio.sleep(early_s)
+                yielded_s = self._now()
             task = group.create_task(self._request(arrival, body))
             self._in_flight[task] = arrival
             task.add_done_callback(self._in_flight.pop)
-            await asyncio.sleep(0)  # it leaves before the next body is written
 
     async def _request(self, arrival: Arrival, body: bytes) -> None:
         scored = self._is_scored(arrival)
@@ -191,9 +199,3 @@ class Player:
                 f"{len(self._in_flight):,} in flight"
             )
             await asyncio.sleep(PROGRESS_INTERVAL_S)
-
-
-def retry_delay_s(retry_after_s: float | None, tries: int, rng: random.Random) -> float:
-    if retry_after_s and retry_after_s <= MAX_RETRY_AFTER_S:
-        return retry_after_s
-    return FIRST_BACKOFF_S * 2.0 ** (tries - 1) * (1 - BACKOFF_JITTER * rng.random())
