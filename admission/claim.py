@@ -57,6 +57,12 @@ class Job:
                 counts.running += change
                 counts.waiting -= change
 
+    def past_halfway(self, now: float) -> bool:
+        """To the moment when it turns late or, once it is late, to its timeout."""
+        ticket = self.ticket
+        due_at = ticket.deadline if ticket.late else min(self.late_at, ticket.deadline)
+        return now > (ticket.arrived_at + due_at) / 2
+
     def held_by(self, bound: Bound) -> None:
         self.ticket.bound = self.state.bound = bound
 

@@ -363,7 +363,8 @@ class Controller:
         ticket.lease = ticket.first_token_at = None
         # The time spent on the failed backend is not the request's to pay.
         ticket.deadline += now - claim.granted_at
-        placement.appraise(job, self.pools[job.pool].candidates(job.needs), self._random, now)
+        pool = self.pools[job.pool]
+        placement.appraise(job, pool.candidates(job.needs), pool, self._random, now)
         self._arrivals.append(job)
         return True
 

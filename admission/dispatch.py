@@ -53,7 +53,7 @@ class Dispatch:
     def start_at_once(self, turn: Turn, pool: PoolState, now: float) -> bool:
         """The short way, for an arrival with nobody ahead of it."""
         job = turn.job
-        backends = pool.candidates(job.needs) if job.home is None else [job.home]
+        backends = [b for b in pool.candidates(job.needs) if job.spilled or b is job.home]
         bound = self.lag.bound() or self.route_limit(job)
         if bound is None and (backends := _open(pool, backends, now)):
             placed = placement.place(job, backends, pool, self.random, now)
@@ -124,7 +124,7 @@ class Dispatch:
                 continue
             eligible = _eligible(turn, backends, borrowing=waiting is not serving)
             barred = {hold.backend for hold in holds if hold.bars(turn, now)}
-            if job.ticket.late and not turn.earned:
+            if job.ticket.late and not turn.earned and serving.full(now):
                 barred |= awaited
             candidates = [backend for backend in eligible if backend not in barred]
             if not candidates:

@@ -21,11 +21,10 @@ from admission.request import Bound, Gate
 # part of the cache. The rest covers errors that all estimates share.
 _KV_SIGMAS = 2.5
 _KV_USABLE = 0.96
-# A prompt whose prefill takes one TPOT target may be expected to spoil this many running answers.
-# Most spoil far fewer, so about 2% miss in all. The allowance grows with the square root of the
-# prefill, so that long prompts can start, and again once half of a request's patience is gone.
-_SPOILED_PER_TARGET = 0.06
-_LAST_CHANCE = 1.5
+# A prompt may be expected to spoil this many running answers. Most spoil far fewer, so that 2% or
+# less miss in all. To save itself in a pool with room, it may cost one other its target.
+_MOST_SPOILED = 0.07
+_MOST_SPOILED_AT_LAST = 1.0
 # The learned margin may take no more than this part of a TTFT target.
 _MOST_MARGIN = 0.35
 # A guest leaves this part of the slots, KV and TPOT free for the pool's own traffic.
@@ -37,7 +36,8 @@ class Terms(NamedTuple):
 
     guest: bool = False  # borrowing or in the background
     host_tpot_s: float | None = None  # which a guest must keep, even with no host running
-    last_chance: bool = False
+    impatient: bool = False  # half of its patience is gone
+    last_chance: bool = False  # and its pool is not full, so nothing better will use the room
 
 
 def closed(backend: Backend, now: float) -> Bound | None:
@@ -200,8 +200,8 @@ def _peak(backend: Backend, claim: Claim, room: float, tpot_s: float | None) -> 
 def _spoiled(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound | None:
     """Pacing keeps the average. This keeps the answers that would end before it averages out."""
     tpot_s = backend.tpot_in_force_s()
-    if tpot_s is None:
-        return None
+    if tpot_s is None or (terms.last_chance and claim.job.ticket.late):
+        return None  # a pool with room does not shed a request for its size
     step_s, chunk, prefill = backend.decode_step_s(), backend.chunk_tokens, backend.prefill
     owed = Burden(prefill.owed_s, prefill.owed_tokens / chunk)
     added = Burden(claim.prefill_s, math.ceil(claim.prefill_tokens / chunk))
@@ -213,7 +213,5 @@ def _spoiled(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound 
     )
     if backend.share and backend.sequences:  # the other gateways' answers fare as ours do
         spoiled *= 1 + backend.share.peer_sequences / backend.sequences
-    allowed = _SPOILED_PER_TARGET * math.sqrt(max(1.0, claim.prefill_s / tpot_s))
-    if terms.last_chance:
-        allowed *= _LAST_CHANCE
+    allowed = _MOST_SPOILED_AT_LAST if terms.last_chance else _MOST_SPOILED
     return Bound(Gate.TPOT, spoiled, allowed) if spoiled > allowed else None

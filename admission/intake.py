@@ -53,7 +53,8 @@ def make_job(
 
     needs = Needs(model, _context_class(own, request))
     job = Job(ticket, route, ticket.pool, needs, routes[route.name])
-    placement.appraise(job, [b for b in own + lent if needs.met_by(b)] or lent, random, now)
+    backends = [backend for backend in own + lent if needs.met_by(backend)] or lent
+    placement.appraise(job, backends, roster.pools[job.pool], random, now)
     return job
 
 

@@ -18,6 +18,8 @@ _KV_TOKENS_PER_SEQUENCE = 700
 _SAME_SPEED = 1.4
 # A job waits for its warm backend up to this many times the prefill that it saves there.
 _WAIT_PER_SAVING = 4.0
+# In a full pool that prefill is also taken from some other request, so it waits longer.
+_WAIT_PER_SAVING_WHEN_FULL = 20.0
 # A route that has been quiet for this long has no backend kept clear for it.
 _QUIET_S = 30.0
 
@@ -48,37 +50,40 @@ def ranked(job: Job, backends: list[Backend], random: Random) -> list[Backend]:
     return sorted(backends, key=score)
 
 
-def appraise(job: Job, backends: list[Backend], random: Random, now: float) -> None:
-    """Set the job's cost, home and times from the backends it may use."""
+def appraise(
+    job: Job, backends: list[Backend], pool: PoolState, random: Random, now: float
+) -> None:
+    """Set the job's cost, home and times from the backends that it may use."""
     ticket = job.ticket
     job.home, job.spilled, job.spill_at = None, True, math.inf
     if not backends:
         return
-    typical = backends[0]
-    best = typical
-    hits = [(0, typical)]
+    hits = [(0, backends[0])]
     if ticket.request.prefix:
         hits = [(b.cache.cached_tokens(ticket.request) if b.affinity else 0, b) for b in backends]
         hits.sort(key=lambda hit: hit[0], reverse=True)
-        best = hits[0][1]
-    claim = best.price(job)
-    job.cost_s, job.cached_tokens = cost_s(claim, best), claim.cached_tokens
+    warmest = hits[0][1]
+    speed = warmest.speed
+    claim = warmest.price(job)
+    job.cost_s, job.cached_tokens = cost_s(claim, warmest), claim.cached_tokens
     due_at = ticket.arrived_at + (ticket.slo.ttft_s or math.inf)
-    fastest = min(backends, key=lambda backend: backend.speed.token_s)
-    fastest_s = claim.prefill_s * fastest.speed.token_s / best.speed.token_s
-    job.late_at = due_at - fastest_s - fastest.speed.base_s
+    fastest = min(backends, key=lambda backend: backend.speed.token_s).speed
+    job.late_at = due_at - claim.prefill_s * fastest.token_s / speed.token_s - fastest.base_s
 
-    if len(hits) > 1 and hits[0][0] > hits[1][0]:
-        speed = best.speed
-        saving_s = speed.prefill_s(hits[0][0] - hits[1][0], hits[0][0])
-        if saving_s > speed.base_s and ranked(job, backends, random)[0] is best:
-            job.home, job.home_cost_s, job.spilled = best, job.cost_s, False
-            job.cost_s += saving_s
-            step_s = best.full_step_s()
-            last_cold_start = due_at - 1.3 * (claim.prefill_s + saving_s) - 4 * step_s
-            job.spill_at = min(now + _WAIT_PER_SAVING * saving_s + 2 * step_s, ticket.deadline)
-            if last_cold_start > now:
-                job.spill_at = min(job.spill_at, last_cold_start)
+    saving_s = speed.prefill_s(hits[0][0] - hits[1][0], hits[0][0]) if len(hits) > 1 else 0.0
+    if saving_s <= speed.base_s:
+        return
+    job.home, job.home_cost_s = warmest, job.cost_s
+    job.cost_s += saving_s
+    # While others wait, no backend has time to spare for work that another has already done.
+    if pool.queue.waiting or ranked(job, backends, random)[0] is warmest:
+        step_s = warmest.full_step_s()
+        job.spilled = False
+        wait_s = saving_s * (_WAIT_PER_SAVING_WHEN_FULL if pool.full(now) else _WAIT_PER_SAVING)
+        job.spill_at = min(now + wait_s + 2 * step_s, ticket.deadline)
+        last_cold_start = due_at - 1.3 * (claim.prefill_s + saving_s) - 4 * step_s
+        if last_cold_start > now:
+            job.spill_at = min(job.spill_at, last_cold_start)
 
 
 def cost_s(claim: Claim, backend: Backend, output_tokens: float | None = None) -> float:
@@ -98,10 +103,8 @@ def place(
     host_tpot_s = None
     if guest:
         host_tpot_s = min((r.slo.tpot_s for r in pool.hosts if r.slo.tpot_s), default=None)
-    last_chance = now > ticket.arrived_at + 0.5 * (
-        min(job.late_at, ticket.deadline) - ticket.arrived_at
-    )
-    terms = gates.Terms(guest, host_tpot_s, last_chance and not guest)
+    impatient = not guest and job.past_halfway(now)
+    terms = gates.Terms(guest, host_tpot_s, impatient, impatient and not pool.full(now))
 
     stopped: Bound | None = None
     for backend in ranked(job, backends, random)[:_MOST_TRIED]:
@@ -165,7 +168,7 @@ def _in_the_way(
 ) -> Bound | None:
     """A long prefill shuts its backend for a while. Routes in a hurry need others left clear."""
     job = claim.job
-    if terms.last_chance:
+    if terms.impatient:
         return None
     own_ttft_s = math.inf if terms.guest else job.ticket.slo.ttft_s or math.inf
     hurried = [r for r in pool.hosts if r.slo.ttft_s and r.slo.ttft_s < own_ttft_s / 2]

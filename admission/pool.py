@@ -14,6 +14,8 @@ from admission.request import Bound, Gate, Outcome
 _GRANTS_TO_JUDGE = 20
 # A request is refused early only if the queue would fail it even at this multiple of its pace.
 _BENEFIT_OF_DOUBT = 2.0
+# With demand above this part of capacity, a queue is seldom empty.
+_FULL = 0.9
 
 
 class Backlog:
@@ -90,6 +92,9 @@ class PoolState:
             held = sum(self._held_by_hosts(backend) for backend in self.backends)
             self._replicas = now, max(replicas, held)
         return self._replicas[1]
+
+    def full(self, now: float) -> bool:
+        return self.demand_replicas(now) > _FULL * len(self.usable)
 
     def _held_by_hosts(self, backend: Backend) -> float:
         """The part of a backend that this pool's own foreground requests hold."""

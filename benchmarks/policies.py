@@ -265,7 +265,7 @@ def sections(traces: Path | None) -> Iterator[tuple[str, str, list[Trial]]]:
         ],
     )
     trials: list[Trial] = [
-        (f"agents, {rate} req/s", partial(affinity, None, rate)) for rate in (15, 30, 45)
+        (f"agents, {rate} req/s", partial(affinity, None, rate)) for rate in (15, 30, 36, 45)
     ]
     if traces:
         mooncake = traces / MOONCAKE
