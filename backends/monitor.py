@@ -16,7 +16,6 @@ from typing import Any
 
 from admission.backend import Backend
 from admission.controller import Controller
-
 from admission.signals import BackendInfo, EngineLoad
 from backends.health import (
     Failure,
