@@ -60,7 +60,7 @@ class Backend:
         self.steps = 0.0  # tokens that a sequence decoding all along would have by now
         self.served = False
         self._context_tokens = 0.0
-        self._decoding_context_tokens = 0.0
+        self._decoding_context_tokens = self._decoding_max_tokens = 0.0
         self._first_steps = 0.0  # summed over decoding sequences
         self._repeated_tokens = 0.0
         self.watched = 0  # decoding sequences whose events reach us as they happen
@@ -141,7 +141,7 @@ class Backend:
     @property
     def decoding_kv_tokens(self) -> float:
         generated = max(0.0, self.decoding * self.steps - self._first_steps)
-        return self._decoding_context_tokens + generated
+        return self._decoding_context_tokens + min(generated, self._decoding_max_tokens)
 
     @property
     def kv_tokens(self) -> float:
@@ -372,6 +372,7 @@ class Backend:
     def _count_decoding(self, claim: Claim, first_step: float, sign: int) -> None:
         self.decoding += sign * claim.sequences
         self._decoding_context_tokens += sign * claim.sequences * claim.context_tokens
+        self._decoding_max_tokens += sign * claim.sequences * claim.max_tokens
         self._first_steps += sign * claim.sequences * first_step
         if claim.job.ticket.request.streaming and not claim.paused:
             self.watched += sign * claim.sequences
@@ -417,7 +418,7 @@ class Backend:
             self.cache.release(claim.job.ticket.request, output_tokens)
         if not self.claims:  # rounding must not leave a remainder in an empty ledger
             self.reserved_tokens = self._context_tokens = self._repeated_tokens = 0.0
-            self._decoding_context_tokens = self._first_steps = 0.0
+            self._decoding_context_tokens = self._decoding_max_tokens = self._first_steps = 0.0
         self.evidence.released_sequences += claim.sequences
         self.evidence.discounted_tokens *= self.kv_tokens / max(kv_before, 1.0)
         self._changed(freed=True)

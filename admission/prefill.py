@@ -36,8 +36,8 @@ class PrefillBacklog:
         self._modelled_unproven_tokens = 0.0
 
     @property
-    def backlog_tokens(self) -> float:
-        return self.owed_tokens + self._unproven_tokens - self._modelled_unproven_tokens
+    def backlog_tokens(self) -> int:
+        return round(self.owed_tokens + self._unproven_tokens - self._modelled_unproven_tokens)
 
     def add(self, claim: Claim | PeerPrompts, budget_tokens: int) -> None:
         self._queue.append(claim)

@@ -39,7 +39,7 @@ def _backend_status(backend: Backend, now: float) -> BackendStatus:
         requests=backend.requests,
         slots_used=backend.sequences,
         slots_limit=backend.slots_limit(now),
-        backlog_tokens=max(0, round(backend.prefill.backlog_tokens)),
+        backlog_tokens=backend.prefill.backlog_tokens,
         backlog_limit_tokens=backend.backlog_limit_tokens,
         kv_tokens=kv_tokens,
         kv_peak_tokens=max(kv_tokens, round(gates.kv_peak_tokens(backend)))

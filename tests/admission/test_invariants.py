@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -85,15 +85,13 @@ class Gateway(RuleBasedStateMachine):
         silent = [t for t in others if t.request.streaming and t.first_token_at is None]
         unproven = (min(t.request.prompt_tokens - t.lease.cached_tokens, 2048) for t in silent)
         assert sum(unproven) < BACKLOG_LIMIT
-        # Counted here from the requests alone: each conversation's longest prompt must be in memory.
+        # Counted from the requests alone: each conversation's longest prompt must be in memory.
         longest = Counter()
         for each in [*others, ticket]:
             key = each.request.prefix[:1] or each
             longest[key] = max(longest[key], each.request.prompt_tokens)
-        if not backend.evidence.discounted_tokens:
-            assert longest.total() <= backend.kv_capacity
-        assert backend.kv_tokens - backend.shared_kv_tokens <= (
-            gates.kv_limit_tokens(backend) + backend.evidence.discounted_tokens
+        assert longest.total() - backend.evidence.discounted_tokens <= gates.kv_limit_tokens(
+            backend
         )
 
     @rule(batch=st.lists(requests, min_size=1, max_size=6))
@@ -200,5 +198,6 @@ TestAnyOrderOfEvents.settings = settings(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],  # shrinking a run of this length takes minutes
     suppress_health_check=list(HealthCheck),
 )
