@@ -1,6 +1,6 @@
 """What an open dashboard and a Prometheus scrape cost the gateway.
 
-python -m benchmarks.dashboard_cost [--backends 100] [--seconds 20] [--rounds 3]
+python -m benchmarks.dashboard_cost [--backends 100] [--seconds 10] [--rounds 7]
 
 A real `weir serve` fronts simulated replicas that each hold some long requests. Its CPU time is
 read from /proc, with the page closed and open in turn, in the Chromium on PATH.
@@ -136,8 +136,8 @@ async def measure(stack: contextlib.AsyncExitStack, options: argparse.Namespace)
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", type=int, default=100)
-    parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     raise_open_file_limit()
     async with contextlib.AsyncExitStack() as stack:

@@ -40,7 +40,7 @@ class Cause(NamedTuple):
 
 
 _PREFILL = Cause(
-    "prefill", "raise max_num_batched_tokens, or give long prompts a pool of their own"
+    "prefill", "ease prefill: a larger max_num_batched_tokens, a pool for long prompts"
 )
 _DECODE = Cause("decode speed", "loosen the TPOT target")
 _PACED = Cause("prefill, which is paced to keep TPOT", _DECODE.remedy)
@@ -51,7 +51,7 @@ _CAUSES = {
     Gate.PACING: _PACED,
     Gate.TPOT: _PACED,
     Gate.DECODE_STEP: _DECODE,
-    Gate.KV: Cause("KV cache", "shorten contexts, or give the cache more memory or fp8 precision"),
+    Gate.KV: Cause("KV cache", "make room: shorter contexts, more memory, an fp8 cache"),
     Gate.QUEUE: Cause("the size of its queue", "raise max_queued"),
     Gate.YIELDED: Cause("other routes' traffic", "raise the route's priority or min_share"),
     Gate.ROUTE_LIMIT: Cause(

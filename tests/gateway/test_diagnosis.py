@@ -79,7 +79,7 @@ def headline(*arguments, **options):
         (Gate.SLOTS, "sequence slots", "max_num_seqs"),
         (Gate.TOKEN_BUDGET, "prefill", "max_num_batched_tokens"),
         (Gate.DECODE_STEP, "decode speed", "TPOT target"),
-        (Gate.KV, "KV cache", "shorten contexts"),
+        (Gate.KV, "KV cache", "shorter contexts"),
     ],
 )
 def test_an_overload_names_the_pool_the_gate_and_the_replicas_lacking(gate, cause, remedy):

@@ -68,7 +68,7 @@ export class Chart {
     return {
       width: 300,
       height: HEIGHT_PX,
-      padding: [8, 14, 0, 0],
+      padding: [8, 26, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false }, points: { size: 6 }, sync: { key: "weir" } },
       scales: { y: { range: (plot, least, most) => [0, Math.max(most ?? 0, leastTop) * 1.1] } },

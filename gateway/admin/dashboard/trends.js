@@ -7,7 +7,7 @@ import { SHEDS, duration, rate, words } from "./format.js";
 // Rates are averaged over at least three points, and over more as the range grows.
 const LEAST_SMOOTHING_POINTS = 3;
 const RANGE_PER_SMOOTHING_POINT_S = 120;
-const SHORTEST_SPAN_S = 60; // a young history fills the chart, rather than its right edge
+const SHORTEST_SPAN_S = 30; // a young history fills the chart, rather than its right edge
 
 const LOAD_LINES = [
   { label: "offered", colour: "text", dash: "dashed", width: 1.5, of: (t) => t.offered },
