@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint format contract installs
+.PHONY: help demo test lint format contract installs deploy-checks
 
 help: ## List the targets. ARGS="..." is passed on to weir demo or pytest
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -31,6 +31,10 @@ contract: $(VENV)/has-dev-tools ## Test against real vLLM with a modelled GPU (L
 
 installs: $(VENV)/has-dev-tools ## Install from a wheel and from git, and run Weir from there
 	$(BIN)/pytest -m installs -v $(ARGS)
+
+deploy-checks: $(VENV)/has-dev-tools ## Check the Helm chart, Compose and the Dockerfile's steps
+	tests/deploy/install.sh
+	$(BIN)/pytest -m deploy -v $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

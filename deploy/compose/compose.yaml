@@ -73,7 +73,7 @@ services:
     <<: *replica
     restart: "no"
     command: >-
-      bench http://gateway:8080 --workload mixed --rates 3,8,20 --duration 5m
+      bench http://gateway:8080 --workload mixed --rates 3,8,30 --duration 5m
       --ttft 1s --tpot 60ms --long-ttft 8s --long-tpot 100ms
     depends_on:
       gateway:

@@ -16,7 +16,7 @@ admin_token: {file: {{ quote $key }}}
 
 {{- define "weir.checkConfig" -}}
 {{- $given := fromYaml .Values.config -}}
-{{- if $given.Error -}}
+{{- if and $given.Error (contains ":" .Values.config) -}}
 {{- fail (printf "config is not valid YAML: %s" $given.Error) -}}
 {{- end -}}
 {{- if not $given.pools -}}
