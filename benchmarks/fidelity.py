@@ -54,7 +54,7 @@ def vllm_bench(url: str, slowdown: float, requests: int, directory: Path) -> dic
         "--result-filename": directory / "vllm.json",
     }
     targets = [f"ttft:{BENCH_TTFT_S * slowdown * 1000}", f"tpot:{BENCH_TPOT_S * slowdown * 1000}"]
-    command = [rig.RIG / "vllm.sh", "bench", "serve", "--goodput", *targets]
+    command = [str(rig.RIG / "vllm.sh"), "bench", "serve", "--goodput", *targets]
     command += [str(word) for pair in flags.items() for word in pair]
     command += ["--ignore-eos", "--disable-tqdm", "--save-result", "--save-detailed"]
     subprocess.run(command, check=True, stdout=sys.stderr)
@@ -145,7 +145,7 @@ def main() -> None:
     sections = ["bench", "tune"]
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--slowdown", type=float, default=4)
-    parser.add_argument("--requests", type=int, default=400, help="for each bench tool")
+    parser.add_argument("--requests", type=int, default=500, help="for each bench tool")
     parser.add_argument("--duration", type=float, default=6, help="undilated seconds a tuning run")
     arguments = parser.parse_args()
     rig.install()

@@ -1,6 +1,7 @@
 """Reasons to doubt a run's figures."""
 
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ LEAST_LATE_S = 0.01  # timers alone are late by a millisecond or two
 BUSY_CPU_SHARE = 0.8
 LENGTH_TOLERANCE = 0.03
 MAX_ERROR_KINDS = 5
+GROWING_QUEUE_RATIO = 2.0  # of the median TTFT in a run's last third to that in its first
 
 
 @dataclass
@@ -58,6 +60,7 @@ def caveats(
             f"{evidence.without_usage:,} answers had no usage, so their events were counted as "
             "tokens, which can overstate TPOT."
         )
+    yield from _of_backlog(answers)
     yield from _of_lengths(answers, server)
     for group, count in sorted(Counter(answer.group for answer in answers).items()):
         if count < LEAST_REQUESTS:
@@ -76,6 +79,20 @@ def _of_client(evidence: Evidence, targets: Targets) -> Iterator[str]:
             f"The client used {evidence.cpu_share:.0%} of a core, so it may have been slow to "
             "read. These figures may be its limit and not the server's."
         )
+
+
+def _of_backlog(answers: Sequence[Answer]) -> Iterator[str]:
+    """`answers` are in the order of their arrival."""
+    ttfts = [(each.ttft_s, each.slo.ttft_s) for each in answers if each.ttft_s is not None]
+    ratios = [ttft_s / target_s for ttft_s, target_s in ttfts if target_s]
+    third = len(ratios) // 3
+    if third >= LEAST_REQUESTS:
+        early, late = statistics.median(ratios[:third]), statistics.median(ratios[-third:])
+        if late > max(1, GROWING_QUEUE_RATIO * early):
+            yield (
+                "TTFT grew through the run, so the server was not keeping up. Its completed and "
+                "output rates count answers that ended later, and are more than it can sustain."
+            )
 
 
 def _of_lengths(answers: Sequence[Answer], server: Server) -> Iterator[str]:

@@ -226,16 +226,13 @@ def _client(flags: dict[str, Any], replayed: Record | None) -> Client:
         if found[1].lower() in _OWN_HEADERS:
             raise ValueError(f"--header cannot set {found[1]}")
         headers[found[1].lower()] = found[2]
-    key = (flags["api_key"] or "").strip()
-    if not key.isascii() or not key.isprintable():
-        raise ValueError("--api-key must be ASCII on one line")
     before = replayed.server.wording if replayed else Client("")
     return Client(
         base_url(flags["url"]),
         flags["model"],
         flags["endpoint"] or before.endpoint,
         flags["output_length"] or before.output_length,
-        key or None,
+        shared.api_key_from(flags),
         headers,
         flags["timeout"] or DEFAULT_TIMEOUT_S,
         tuple(base_url(url) for each in flags["metrics"] or [] for url in each.split(",")),

@@ -127,6 +127,13 @@ def ladder_from(flags: dict[str, Any], source: Source) -> Ladder:
     return Ladder(start_rps, least_rps, most_rps, precision)
 
 
+def api_key_from(flags: dict[str, Any]) -> str | None:
+    key = (flags["api_key"] or "").strip()
+    if not key.isascii() or not key.isprintable():
+        raise ValueError("--api-key must be ASCII on one line")
+    return key or None
+
+
 def check_writable(flag: str, path: Path | None) -> None:
     """Before the run, so that a mistyped path does not cost its results."""
     if path is None:

@@ -183,7 +183,7 @@ def _real(
         "",
         endpoint=flags["endpoint"] or Endpoint.CHAT,
         output_length=flags["output_length"] or OutputLength.EXACT,
-        api_key=flags["api_key"],
+        api_key=shared.api_key_from(flags),
     )
     return real.RealEngine(
         real.split_template(flags["command"]),

@@ -171,6 +171,15 @@ def test_only_a_client_that_was_late_or_busy_is_warned_of():
     assert "95% of a core" in warnings(cpu_share=0.95)
 
 
+def test_a_queue_that_grows_is_told_from_one_that_is_only_long():
+    def warnings(ttfts_s):
+        answers = [answer(ttft_s) for ttft_s in ttfts_s]
+        return " ".join(caveats(Evidence(), answers, Server("", Wording("m")), TARGETS))
+
+    assert "not keeping up" in warnings(number / 10 for number in range(60))
+    assert not warnings([3.0] * 60)
+
+
 def test_kinds_of_error_are_bounded():
     evidence = Evidence()
     for number in range(1, 200):
