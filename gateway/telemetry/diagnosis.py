@@ -1,10 +1,12 @@
 """Turns a status into sentences: what is wrong, what causes it, and what to do."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from admission.policy import Mode
 from admission.request import Gate, Outcome
+from admission.status import NoticeKind
 from backends.health import HealthState
 from gateway.telemetry.history import Traffic
 from gateway.telemetry.status import BackendView, Finding, PoolView, RouteView, Severity, Status
@@ -76,6 +78,7 @@ def diagnose(status: Status) -> list[Finding]:
     if all(finding.severity is Severity.INFO for finding in findings):
         findings.append(_all_clear(status))
     findings += [
+        *_lag(status),
         *_backends(status.backends),
         *_tenants(status),
         *_client_errors(status.traffic),
@@ -116,8 +119,7 @@ def _pool(status: Status, pool: PoolView) -> Iterator[Finding]:
     routes = [route for route in status.routes if pool.name in route.pools]
     lacking = pool.replicas_wanted - len(serving)
     shed_share = _overload_sheds(pool.traffic) / max(pool.traffic.ended, 1)
-    missed = pool.traffic.completed - pool.traffic.in_target
-    missed_share = missed / max(pool.traffic.completed, 1)
+    missed_share = _missed_share(pool.traffic)
     symptoms = []
     if shed_share >= NOTABLE_SHED_SHARE:
         shed_routes = _names([route.name for route in routes if _overload_sheds(route.traffic)])
@@ -162,6 +164,10 @@ def _pool_is_out(pool: PoolView, backends: list[BackendView]) -> Finding:
     if all(backend.health is HealthState.STARTING for backend in backends):
         return Finding(Severity.WARNING, summary, "None of them has answered yet.")
     return Finding(Severity.CRITICAL, summary, "Check that vLLM is running and can be reached.")
+
+
+def _missed_share(traffic: Traffic) -> float:
+    return (traffic.completed - traffic.in_target) / max(traffic.completed, 1)
 
 
 def _overload_sheds(traffic: Traffic) -> int:
@@ -245,6 +251,20 @@ def _client_errors(traffic: Traffic) -> Iterator[Finding]:
         outcome = max(errors, key=errors.__getitem__)
         summary = f"{_percent(share)} of requests are refused, mostly as {outcome}."
         yield Finding(Severity.WARNING, summary, "Recent decisions give the reason for each.")
+
+
+def _lag(status: Status) -> Iterator[Finding]:
+    """Lag that is too small for admission to act on can still spoil a tight TPOT."""
+    if any(notice.kind is NoticeKind.GATEWAY_LAG for notice in status.notices):
+        return
+    if any(
+        _missed_share(route.traffic) > NOTABLE_MISSED_SHARE
+        and status.loop_lag_s > (route.slo.tpot_s or math.inf)
+        for route in status.routes
+    ):
+        summary = f"The gateway's event loop lags by up to {status.loop_lag_s * 1000:,.0f} ms."
+        advice = "That is more than a TPOT target, so check its CPU before adding replicas."
+        yield Finding(Severity.WARNING, summary, advice)
 
 
 def _gateway(status: Status) -> Iterator[Finding]:

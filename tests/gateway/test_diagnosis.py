@@ -107,6 +107,16 @@ def test_idle_engines_behind_a_queue_are_not_blamed_on_the_gpu():
     assert "sequence slots" in headline(seen, Gate.SLOTS, waiting=9, backends=unseen)[1]
 
 
+def test_the_gateways_lag_is_named_only_while_answers_miss_their_targets():
+    def names_lag(missed, loop_lag_s):
+        findings = diagnose(status(traffic(completed=100, missed=missed), loop_lag_s=loop_lag_s))
+        return any("lags by" in finding.summary for finding in findings)
+
+    assert names_lag(missed=30, loop_lag_s=0.08)
+    assert not names_lag(missed=0, loop_lag_s=0.08)
+    assert not names_lag(missed=30, loop_lag_s=0.01)
+
+
 def test_a_tenant_over_quota_is_named_and_is_no_overload():
     seen = traffic(completed=50, rate_limited=50)
     tenants = [make(TenantView, name="batch", traffic=seen)]
