@@ -14,6 +14,7 @@ its report has not changed over a longer spell. No clocks are compared between g
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 ROUND_S = 0.2  # a part changes hands in three or four rounds
@@ -62,7 +63,13 @@ class Peer:
     silent_s: float = 0.0
 
 
-def divide(demands: list[float]) -> list[float]:
+@lru_cache(maxsize=64)  # a pool's backends mostly have the same slots and demands
+def _split(slots: int, demands: tuple[float, ...]) -> tuple[Part, ...]:
+    fractions = _divide(demands)
+    return tuple(map(Part, _apportion(slots, fractions), fractions))
+
+
+def _divide(demands: tuple[float, ...]) -> list[float]:
     """Fractions of a backend that add up to one.
 
     Spare room is split equally, as a burst may come to any gateway. When there is none, parts
@@ -75,7 +82,7 @@ def divide(demands: list[float]) -> list[float]:
     return [least + scale * want for want in wanted]
 
 
-def apportion(slots: int, fractions: list[float]) -> list[int]:
+def _apportion(slots: int, fractions: list[float]) -> list[int]:
     """Whole slots, at least one each, by the largest remainder. There must be enough for that."""
     owed = [max(0.0, slots * fraction - 1) for fraction in fractions]
     left = slots - len(fractions)
@@ -175,9 +182,8 @@ class Rebalancer:
             names = self._in_turn([name for name in names if demands[name]] or names, position)
             if self.name not in names:
                 return NOTHING
-        fractions = divide([demands[name] for name in names])
-        index = names.index(self.name)
-        return Part(apportion(position.backend_slots, fractions)[index], fractions[index])
+        parts = _split(position.backend_slots, tuple(demands[name] for name in names))
+        return parts[names.index(self.name)]
 
     def _in_turn(self, names: list[str], position: Position) -> list[str]:
         """Those whose turn it is. The first one's count of rounds is the clock that all can see."""

@@ -151,7 +151,9 @@ def compare(case: Case, seeds: range) -> bool:
 def main() -> int:
     cases = {
         "mixed": MIXED,
-        "mixed-light": replace(MIXED, rate_rps=MIXED.rate_rps * 3 / 8),  # 75% of what fits
+        "mixed-light": replace(
+            MIXED, rate_rps=MIXED.rate_rps * 3 / 8
+        ),  # which fits with room to spare
         "agents": AGENTS,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
