@@ -32,6 +32,7 @@ from backends.upstream import Fault, Reply, Upstream, UpstreamError
 
 LIVENESS_INTERVAL_S = 2.0  # under vLLM's 5 s keep-alive, so the connection is reused
 EJECTED_LIVENESS_INTERVAL_S = 0.5  # with a probe and a re-read, a return takes under 3 s
+RESTING_SCRAPE_INTERVAL_S = 4.0  # scrapes are most of what an idle fleet costs to watch
 MODELS_INTERVAL_S = 5.0  # how soon a new adapter is routable
 FETCH_TIMEOUT_S = 2.0  # a scrape takes vLLM about 14 ms; a late one is too stale to use
 REREAD_TIMEOUT_S = 1.0  # how long a return or a start waits for metrics that may never come
@@ -94,7 +95,7 @@ class Monitor:
         else:
             self._start_every(EJECTED_LIVENESS_INTERVAL_S, self._check_liveness, now)
         if health.available or self._listening:
-            self._start_every(self.backend.scrape_interval_s, self._scrape, now)
+            self._start_every(self._scrape_interval_s, self._scrape, now)
             if health.wants_probe(now):
                 self._start(self._probe)
 
@@ -108,6 +109,11 @@ class Monitor:
         for task in self._tasks.values():
             task.cancel()
         return list(self._tasks.values())
+
+    @property
+    def _scrape_interval_s(self) -> float:
+        at_rest = self.backend.idle and self._load is not None and self._load.running == 0
+        return RESTING_SCRAPE_INTERVAL_S if at_rest else self.backend.scrape_interval_s
 
     def _work(self, now: float) -> Work:
         backend = self.backend
