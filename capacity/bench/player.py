@@ -195,7 +195,7 @@ class Player:
                 phase = "waiting for the last answers"
             on_progress(
                 f"{rate_rps:.4g} req/s: {phase}, {now_s:.0f} of {self._traffic.end_s:.0f} s, "
-                f"{len(self.answers):,} of {self._scored:,} ended, "
-                f"{len(self._in_flight):,} in flight"
+                f"{len(self.answers):,} of {self._scored:,} scored requests ended, "
+                f"{len(self._in_flight):,} in flight with the unscored"
             )
             await asyncio.sleep(PROGRESS_INTERVAL_S)
