@@ -52,7 +52,7 @@ SIMULATOR_TOLERANCE = 0.10
 
 @dataclass(frozen=True)
 class Track:
-    """Times are undilated, and short enough for the whole race to take about five minutes."""
+    """Times are undilated, and short enough for the whole race to take about six minutes."""
 
     replicas: int
     real_vllm: bool
