@@ -45,12 +45,14 @@ CUT_SHORT = AnswerError(502)
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    """Of any type, or one junk count would hide the finish reason that stands beside it."""
+
+    prompt_tokens: Any = None
+    completion_tokens: Any = None
+    input_tokens: Any = None
+    output_tokens: Any = None
+    cache_read_input_tokens: Any = None
+    cache_creation_input_tokens: Any = None
 
 
 class _Choice(msgspec.Struct):
@@ -97,19 +99,19 @@ def _data_of(event: bytes) -> bytes:
     return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
 
 
-def _count(*candidates: int | None) -> int | None:
+def _count(*candidates: object) -> int | None:
     for tokens in candidates:
-        if tokens is not None and 0 <= tokens < MAX_TOKENS:
+        if type(tokens) is int and 0 <= tokens < MAX_TOKENS:
             return tokens
     return None
 
 
 def _tokens(usage: _Usage) -> tuple[int | None, int | None]:
     """Prompt and output tokens. /v1/messages leaves cached tokens out of its input."""
-    input_tokens = usage.input_tokens
+    input_tokens = _count(usage.input_tokens)
     if input_tokens is not None:
-        input_tokens += usage.cache_read_input_tokens or 0
-        input_tokens += usage.cache_creation_input_tokens or 0
+        input_tokens += _count(usage.cache_read_input_tokens) or 0
+        input_tokens += _count(usage.cache_creation_input_tokens) or 0
     return (
         _count(usage.prompt_tokens, input_tokens),
         _count(usage.completion_tokens, usage.output_tokens),
@@ -301,7 +303,7 @@ class StreamReader:
         for choice in chunk.choices:
             if choice.finish_reason in _CUT_SHORT:
                 self._fail(CUT_SHORT)
-            elif choice.finish_reason is not None:
+            elif choice.finish_reason:  # some servers write "" for none
                 self._finished += 1
                 self._note_output(choice.index)
             elif choice.index in self._started or not _only_names_role(choice.delta):

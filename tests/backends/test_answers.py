@@ -180,6 +180,18 @@ def test_cached_input_counts_towards_an_anthropic_prompt():
     assert reader.usage == Usage(0, 67, 7)
 
 
+def test_an_empty_finish_reason_does_not_make_a_short_answer_whole():
+    reader, _ = read(CHAT, [token("a", ""), token("b", "")])
+    assert reader.error is CUT_SHORT
+
+
+@pytest.mark.parametrize(("reason", "error"), [("stop", None), ("abort", CUT_SHORT)])
+def test_a_junk_count_does_not_hide_the_finish_reason(reason, error):
+    last = {"choices": [{"finish_reason": reason}], "usage": {"prompt_tokens": 3.0}}
+    assert read(CHAT, [token(), event(last)])[0].error is error
+    assert read_whole(CHAT, json.dumps(last).encode())[1] is error
+
+
 @pytest.mark.parametrize("count", [-1, 10**30, "12", None, 1.5])
 def test_a_junk_count_is_unknown(count):
     body = json.dumps({"usage": {"prompt_tokens": count, "completion_tokens": count}}).encode()
