@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 _Check = Callable[[], Coroutine[Any, Any, object]]
 _NO_WORK = Work()
 _LOCAL_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+_KEY_ADVICE = "set the pool's api_key, or --backend-api-key, to the key that vLLM was given"
+_MODELS_ADVICE = {401: _KEY_ADVICE, 403: _KEY_ADVICE, 404: "check that the URL is vLLM's own"}
 
 
 def is_local_shortage(error: UpstreamError) -> bool:
@@ -74,6 +76,8 @@ class Monitor:
         self._events = backend.events
         self._listening = True  # the last check got a connection
         self._answering = True  # and /health replied on it
+        self._error = ""  # why the last check got no reply
+        self._models_status = 200
         self._reported = (HealthState.STARTING, False)
         self._tasks: dict[_Check, asyncio.Task[object]] = {}
         self._started_at: dict[_Check, float] = {}
@@ -172,6 +176,14 @@ class Monitor:
         if reply.status == 200:
             self.models = read_models(reply.body) or self.models
             self._describe()
+        elif reply.status != self._models_status and reply.status in _MODELS_ADVICE:
+            log.warning(
+                "/v1/models answers %d, so the backend's models and context length are unknown: %s",
+                reply.status,
+                _MODELS_ADVICE[reply.status],
+                extra={"backend": self.backend.name},
+            )
+        self._models_status = reply.status
         return True
 
     async def _scrape(self, timeout_s: float = FETCH_TIMEOUT_S) -> None:
@@ -207,11 +219,12 @@ class Monitor:
         try:
             reply = await self.upstream.fetch("GET", path, timeout_s=timeout_s)
         except UpstreamError as error:
+            self._error = str(error)
             self._listening = error.fault is not Fault.CONNECT
             if not self._listening and not is_local_shortage(error):
                 self.note_failure(Failure.CONNECT)
             return None
-        self._listening = True
+        self._listening, self._error = True, ""
         return reply
 
     def _describe(self) -> None:
@@ -241,7 +254,8 @@ class Monitor:
                 self._describe()
                 self._controller.set_available(self.backend, True, now)
         elif before is not HealthState.EJECTED:
-            log.warning("backend ejected", extra={"backend": name, "reason": health.status.reason})
+            reason = health.status.reason + (f" ({self._error})" if self._error else "")
+            log.warning("backend ejected", extra={"backend": name, "reason": reason})
             self._controller.set_available(self.backend, False, now)
             self._on_eject(self.backend)
         elif health.frozen and not was_frozen:

@@ -39,28 +39,35 @@ class Ending(NamedTuple):
     failure: Failure | None = None  # the evidence against the backend, if there is any
     message: str = ""  # for the client
     reply: HeldReply | None = None  # the backend's own error, which the client has not had
+    cause: str = ""  # for the operator, if there is more to say. Never a backend's own words.
 
 
 _COMPLETED = Ending(Outcome.COMPLETED)
 _CUT = Ending(Outcome.BACKEND_FAILED, Failure.BROKEN, "The backend stopped before it had answered.")
+_UNREACHABLE = Ending(Outcome.BACKEND_FAILED, Failure.CONNECT, "The backend could not be reached.")
 
 
 def ending_for(error: UpstreamError) -> Ending:
     if is_local_shortage(error):
-        return Ending(Outcome.OVERLOADED, None, "The gateway has run out of connections.")
-    if error.fault is Fault.CONNECT:
-        return Ending(Outcome.BACKEND_FAILED, Failure.CONNECT, "The backend could not be reached.")
-    if error.fault is Fault.TIMEOUT:
-        return _timeout("The backend did not answer in time.")
-    return _CUT
+        ending = Ending(Outcome.OVERLOADED, None, "The gateway has run out of connections.")
+    elif error.fault is Fault.CONNECT:
+        ending = _UNREACHABLE
+    elif error.fault is Fault.TIMEOUT:
+        ending = _timeout("The backend did not answer in time.")
+    else:
+        ending = _CUT
+    return ending._replace(cause=f"{error}.")
 
 
 def ending_for_status(status: int, reply: HeldReply | None = None) -> Ending:
+    if status < 300:
+        return Ending(Outcome.COMPLETED, reply=reply)
+    cause = f"it answered {status}."
     if status in BUSY:
-        return Ending(Outcome.BACKEND_FAILED, reply=reply)
+        return Ending(Outcome.BACKEND_FAILED, reply=reply, cause=cause)
     if status >= 500:
-        return Ending(Outcome.BACKEND_FAILED, Failure.SERVER_ERROR, reply=reply)
-    return Ending(Outcome.COMPLETED if status < 300 else Outcome.REJECTED, reply=reply)
+        return Ending(Outcome.BACKEND_FAILED, Failure.SERVER_ERROR, reply=reply, cause=cause)
+    return Ending(Outcome.REJECTED, reply=reply, cause=cause)
 
 
 def _timeout(message: str) -> Ending:

@@ -9,6 +9,7 @@ import logging
 import math
 import time
 
+from admission.backend import Backend
 from admission.request import Outcome, Ticket, Usage
 from backends.answers import StreamReader
 from backends.apis import Api
@@ -56,6 +57,7 @@ class Relay:
         self._attempt: Attempt | None = None  # on the lease that is held now
         self._tries = 0
         self._tried_longer_context = False
+        self._last_failure = ""  # for the access log, also when a retry has hidden it
 
     async def run(self) -> None:
         outcome, detail = Outcome.BACKEND_FAILED, ""
@@ -99,8 +101,8 @@ class Relay:
             if ending.outcome is Outcome.COMPLETED:
                 services.fleet.report_success(attempt.backend)
                 services.sizer.learn(body, attempt.usage.prompt_tokens, self._sender)
-            elif ending.failure is not None:
-                services.fleet.report_failure(attempt.backend, ending.failure)
+            else:
+                self._note_failure(attempt.backend, ending)
             if attempt.committed or not self._retry(ticket, ending):
                 return self._conclude(ending)
             self._attempt = None
@@ -125,7 +127,7 @@ class Relay:
         """A full gateway must not spend its time on reading and parsing what it will refuse."""
         if body_bytes > SMALL_BODY_BYTES and self._api.leased:
             controller = self._services.controller
-            if not controller.queue_has_room(body_bytes):
+            if not controller.queue_has_room(body_bytes, self._tenant):
                 retry_after_s = controller.retry_after_s(time.monotonic())
                 raise refusal_for(Outcome.QUEUE_FULL, retry_after_s=retry_after_s)
 
@@ -177,6 +179,11 @@ class Relay:
         forwarded = body.forward(ticket.model, priority, include_usage=metered)
         attempt.start(self._target.encode("latin-1"), headers, forwarded)
         return attempt
+
+    def _note_failure(self, backend: Backend, ending: Ending) -> None:
+        self._last_failure = f"A try on {backend.name} failed: {ending.cause or ending.message}"
+        if ending.failure is not None:
+            self._services.fleet.report_failure(backend, ending.failure)
 
     def _retry(self, ticket: Ticket, ending: Ending) -> bool:
         """Give the lease back and wait for another, if that may help and is allowed."""
@@ -250,14 +257,14 @@ class Relay:
             self._headers.get("traceparent"),
         )
         if ticket is None:
-            path = self._api.path
+            path, detail = self._api.path, self._last_failure or detail
             services.telemetry.record_unadmitted(outcome, *request, path, self._tenant, detail)
             return
         if ticket.outcome is None:
             usage = attempt.usage if attempt is not None else Usage()
             services.controller.finish(ticket, outcome, time.monotonic(), usage)
             services.dispatcher.wake()
-        services.telemetry.record(ticket, *request)
+        services.telemetry.record(ticket, *request, self._last_failure)
 
     def _release_upload(self) -> None:
         self._services.uploads.release(self._upload_bytes)
@@ -294,8 +301,7 @@ class Relay:
             )
         except UpstreamError as error:
             ending = ending_for(error)
-            if ending.failure is not None:
-                services.fleet.report_failure(backend, ending.failure)
+            self._note_failure(backend, ending)
             return ending
         headers: Headers = [
             (name.encode("latin-1"), value.encode("latin-1"))

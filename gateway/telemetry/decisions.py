@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import msgspec
-from admission.record import describe
 
+from admission.record import describe
 from admission.request import Gate, Outcome, Ticket
 from gateway.telemetry.logs import encodable
 
@@ -79,12 +79,17 @@ def new_decision(
 
 
 def decision_for(
-    ticket: Ticket, request_id: str, status: int, client: str | None, traceparent: str | None
+    ticket: Ticket,
+    request_id: str,
+    status: int,
+    client: str | None,
+    traceparent: str | None,
+    detail: str = "",
 ) -> Decision:
     request = ticket.request
     outcome = ticket.outcome
     assert outcome is not None and ticket.ended_at is not None, "the ticket has not ended"
-    sentence = describe(ticket)
+    sentence = f"{describe(ticket)} {detail}".rstrip()
     decision = new_decision(
         outcome, request_id, status, client, traceparent, request.path, request.tenant, sentence
     )

@@ -67,9 +67,10 @@ class Telemetry:
         status: int,
         client: str | None = None,
         traceparent: str | None = None,
+        detail: str = "",
     ) -> None:
-        """Report a request whose ticket has ended."""
-        decision = decision_for(ticket, request_id, status, client, traceparent)
+        """Report a request whose ticket has ended. `detail` follows admission's explanation."""
+        decision = decision_for(ticket, request_id, status, client, traceparent, detail)
         self.tally.routes[decision.route or NO_ROUTE].add_details(ticket)
         self._publish(decision)
         if self.recorder is not None:

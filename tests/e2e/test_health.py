@@ -189,3 +189,11 @@ async def test_without_usable_metrics_traffic_flows_and_spreads_evenly(
     ages = {backend["name"]: backend["load_age_s"] for backend in backends}
     assert ages[sound.url] is not None
     assert fault == "frozen" or ages[broken.url] is None
+
+
+async def test_the_log_says_why_a_backend_cannot_be_reached(start_replica, start_gateway, caplog):
+    replica = await start_replica()
+    await replica.kill()
+    await start_gateway(config(replica))
+    [ejected] = [record for record in caplog.records if record.msg == "backend ejected"]
+    assert "refused" in ejected.reason

@@ -53,6 +53,18 @@ async def test_the_events_that_open_a_response_do_not_commit_it(stage):
     assert (await client.reply(), client.body) == (200, created + rest)
 
 
+async def test_the_log_gives_the_cause_of_a_hidden_failure_but_not_the_backends_words(stage):
+    s = await stage(backends=2)
+    client = await s.ask()
+    failing = await s.next()
+    failing.reply(500, b'{"error": "about the private prompt"}')
+    (await s.next()).reply()
+    assert await client.reply() == 200
+    await s.outcomes()
+    [decision] = s.gateway.telemetry.decisions.search("", False, 9)
+    assert decision.explanation.endswith(f"A try on {failing.backend.url} failed: it answered 500.")
+
+
 async def test_half_a_whole_answer_is_retried(stage):
     s = await stage(backends=2)
     client = await s.ask()
