@@ -1,7 +1,5 @@
 """The client port's routes. The list is exact: vLLM has others that would escape admission."""
 
-import msgspec
-
 from admission.request import Outcome
 from backends.apis import APIS, Api, Dialect, listed_api
 from backends.errors import Refusal
@@ -14,6 +12,7 @@ from gateway.headers import (
     refusal_headers,
     request_id_from,
 )
+from gateway.models import MODELS, list_models
 from gateway.refusals import refusal_for
 from gateway.relay import Relay
 from gateway.responder import Responder
@@ -23,7 +22,6 @@ from gateway.tenants import Unauthorized
 
 HEALTH = "/health"
 READY = "/ready"
-MODELS = "/v1/models"
 OWN_PATHS = (HEALTH, READY, MODELS)
 
 
@@ -43,7 +41,7 @@ class Front:
             await Relay(services, responder, api, request_id, headers).run()
             return
         try:
-            self._answer(responder, api, headers)
+            await self._answer(responder, api, headers)
         except Refusal as refusal:
             responder.refuse(refusal)
             if client.path != READY:
@@ -59,8 +57,8 @@ class Front:
             return listed_api(path)
         return APIS.get(path)
 
-    def _answer(self, responder: Responder, api: Api | None, headers: dict[str, str]) -> None:
-        """Answer a request that no backend sees."""
+    async def _answer(self, responder: Responder, api: Api | None, headers: dict[str, str]) -> None:
+        """Answer a request that needs no admission."""
         client = responder.client
         if api is None and client.path not in OWN_PATHS:
             message = (
@@ -74,7 +72,7 @@ class Front:
             responder.headers.append((b"allow", method.encode()))
             raise Refusal(Outcome.BAD_REQUEST, f"This path takes only {method}.", 405)
         elif client.path == MODELS:
-            responder.json(200, self._models(headers))
+            responder.json(200, await self._models(headers))
         elif client.path == READY and self._services.stopping:
             raise refusal_for(Outcome.SHUTTING_DOWN)
         elif client.path == READY and not self._services.started.is_set():
@@ -88,19 +86,13 @@ class Front:
         allowed = preflight_headers(method, headers.get("access-control-request-headers", ""))
         responder.client.reply(204, responder.headers + allowed, b"")
 
-    def _models(self, headers: dict[str, str]) -> bytes:
+    async def _models(self, headers: dict[str, str]) -> bytes:
         services = self._services
         try:
             tenant = services.tenants.identify(headers)
         except Unauthorized as error:
             raise Refusal(Outcome.UNAUTHORIZED, str(error)) from None
-        cards = services.fleet.model_cards()
-        blank = {"object": "model", "created": 0, "owned_by": "weir"}
-        models = [
-            {**blank, **cards.get(served, {}), "id": name}
-            for name, served in sorted(services.controller.models(tenant).items())
-        ]
-        return msgspec.json.encode({"object": "list", "data": models})
+        return await list_models(services, tenant, headers.get("authorization"))
 
     def _record(self, refusal: Refusal, request_id: str, address: str | None, path: str) -> None:
         self._services.telemetry.record_unadmitted(

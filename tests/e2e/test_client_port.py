@@ -59,6 +59,34 @@ async def test_models_is_the_union_of_the_pools_with_aliases(start_scripted, sta
     assert [call.json()["model"] for call in two.calls] == ["b", "b"]
 
 
+async def test_models_behind_a_key_that_only_clients_hold_are_listed_for_those_clients(
+    start_replica, start_gateway, http, caplog
+):
+    replica = await start_replica(api_key="secret")
+    gateway = await start_gateway(
+        f"pools: {{main: {replica.url}}}\nmodels: {{sim: {{aliases: s}}}}"
+    )
+    assert "/v1/models answers 401" in caplog.text
+    for key, names in [("secret", ["s", "sim"]), ("wrong", [])]:
+        headers = {"authorization": f"Bearer {key}"}
+        listing = (await http.get(f"{gateway.url}/v1/models", headers=headers)).json()
+        assert [card["id"] for card in listing["data"]] == names
+
+
+async def test_a_url_in_a_request_is_never_fetched(stage, start_scripted, http):
+    s, media = await stage(), await start_scripted()
+    s.script(lambda call: call.reply())
+    url = f"{media.url}/a"
+    parts = [{"type": kind, kind: {"url": url}} for kind in ("image_url", "audio_url", "video_url")]
+    parts += [{"type": "image", "source": {"type": "url", "url": url}}]
+    parts += [{"type": "input_file", "file_url": url}]
+    body = chat(parts, input=[{"role": "user", "content": parts}])
+    for path in APIS:
+        assert (await http.post(s.url + path, json=body)).status_code == 200
+    await s.outcomes(len(APIS))
+    assert not media.transports
+
+
 async def test_ready_waits_for_the_first_probe_and_so_do_requests(
     start_scripted, start_gateway, http
 ):
@@ -68,6 +96,7 @@ async def test_ready_waits_for_the_first_probe_and_so_do_requests(
     backend.handle = held.append
     gateway = await start_gateway(f"pools: {{main: {backend.url}}}", wait_probed=False)
     early = asyncio.create_task(http.post(f"{gateway.url}/v1/chat/completions", json=chat()))
+    listing = asyncio.create_task(http.get(f"{gateway.url}/v1/models"))
     assert (await http.get(f"{gateway.url}/health")).status_code == 200
     ready = await http.get(f"{gateway.url}/ready")
     assert ready.status_code == 503 or gateway.fleet.probed
@@ -75,6 +104,7 @@ async def test_ready_waits_for_the_first_probe_and_so_do_requests(
     for call in held:
         handle(call)
     assert (await early).status_code == 200
+    assert (await listing).json()["data"][0]["id"] == "sim"
     assert (await http.head(f"{gateway.url}/ready")).status_code == 200
 
 
