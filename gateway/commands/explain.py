@@ -137,6 +137,11 @@ def _apply_headers(
         fail(f"--tenant: {no_such('tenant', tenant, settings.policy.tenants)}")
     tenants = Tenants(settings)
     try:
-        tenants.annotate(request, tenant or tenants.identify(headers), headers)
+        tenant = tenant or tenants.identify(headers)
     except Unauthorized as error:
-        fail(f"Weir would refuse this request (unauthorized): {error}\nTry --tenant NAME.")
+        if headers.keys() & {"authorization", "x-api-key", settings.access.tenant_header}:
+            fail(f"Weir would refuse this request (unauthorized): {error}\nTry --tenant NAME.")
+        tenant = next(iter(settings.policy.tenants))
+        note = f"A request with no key gets a 401, so this is for '{tenant}'. See --tenant."
+        print(f"note: {note}", file=sys.stderr)
+    tenants.annotate(request, tenant, headers)

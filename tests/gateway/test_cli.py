@@ -72,6 +72,12 @@ def test_explain_sizes_a_body_and_follows_its_key_alias_and_headers(path):
     assert 0 < facts["prompt_tokens"] < 100
 
 
+def test_explain_takes_the_first_tenant_if_none_is_named_and_says_so(path):
+    result = weir("explain", path, "--prompt-tokens", "8k", "--json")
+    assert json.loads(result.stdout)["tenant"] == "search"
+    assert "no key gets a 401" in result.stderr
+
+
 def test_explain_counts_tools_as_prompt(path):
     body = json.dumps(chat(model="llama", tools=[{"description": "Look it up. " * 9000}]))
     result = weir("explain", "-c", path, "--request", "-", "--tenant", "search", stdin=body)
@@ -88,7 +94,7 @@ def test_explain_says_why_a_route_is_skipped_or_a_request_refused(path):
     ("flags", "message"),
     [
         ([], "--prompt-tokens N or --request FILE"),
-        (["--prompt-tokens", "1"], "Try --tenant"),
+        (["--prompt-tokens", "1", "-H", "x-api-key: wrong"], "Try --tenant"),
         (["--prompt-tokens", "1", "--tenant", "serch"], "did you mean 'search'"),
         (["--prompt-tokens", "1", "--path", "/v1/embedding"], "did you mean '/v1/embeddings'"),
         (["--request", "-"], "not valid JSON"),
