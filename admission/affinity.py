@@ -91,7 +91,7 @@ class PrefixCache:
 
     def correct(self, queried_tokens: float, hit_tokens: float) -> None:
         """Compare with what the engine counted since the last call."""
-        if queried_tokens > 0:
+        if queried_tokens > 0 and hit_tokens >= 0:
             self._hits.add(hit_tokens, queried_tokens)
             self.hit_rate = self._hits.value
             self._trust.add(min(hit_tokens, 1.5 * self._expected_hits), self._expected_hits)

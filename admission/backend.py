@@ -21,7 +21,8 @@ LEAST_TPOT_STEPS = 1.5
 # With async scheduling, a newcomer sits out the rest of one step and all of the next.
 PIPELINE_STEPS = 1.5
 _RAMP_UP_S = 5.0
-_UNKNOWN_CONTEXT = 131_072
+# Estimates err by less than this, so a prompt of more contexts is sure to be refused or truncated.
+_MOST_CONTEXTS = 1.5
 
 
 class Share(NamedTuple):
@@ -236,31 +237,11 @@ class Backend:
         unwatched = self._targets and not self.watched
         return 0.25 if unwatched or not self.speed.settled else 1.0
 
-    def price(self, job: Job) -> Claim:
-        request = job.ticket.request
-        prompts = max(request.prompts, 1)
-        prompt_tokens = max(request.prompt_tokens, 1)
-        context_tokens = prompt_tokens / prompts
-        cached_tokens = self.cache.cached_tokens(request) if self.affinity else 0
-        tokens = prompt_tokens - cached_tokens
-        pairs = tokens * (context_tokens - tokens / prompts / 2)
-        room = max((self.max_model_len or _UNKNOWN_CONTEXT) - context_tokens, 1.0)
-        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        repeats = max(request.sequences - prompts, 0) if self.prefix_caching else 0
-        stored_tokens = context_tokens + self.block_tokens / 2  # the last block is half empty
-        return Claim(
-            job,
-            request.sequences,
-            stored_tokens,
-            max_tokens,
-            repeats * max(context_tokens - self.block_tokens / 2, 0.0),
-            cached_tokens,
-            tokens,
-            pairs,
-            tokens * self.speed.token_s + pairs * self.speed.pair_s,
-            job.ticket.slo.tpot_s if max_tokens > 1 else None,
-            request.sequences * (stored_tokens + min(max_tokens, job.lengths.long_tokens)),
-        )
+    def believable(self, tokens: int, sequences: int = 1) -> int:
+        """No more tokens than so many sequences could have here."""
+        if self.max_model_len is None:
+            return tokens
+        return min(tokens, int(_MOST_CONTEXTS * self.max_model_len * sequences))
 
     def ahead_of(self, prefill_tokens: float) -> Ahead:
         chunk = self.chunk_tokens
@@ -341,7 +322,6 @@ class Backend:
         self.cohorts[lengths].add(claim)
         self._count(claim, 1)
         self.most_sequences = max(self.most_sequences, self.sequences)
-        claim.cached_prefix = self.affinity and bool(request.prefix)
         if claim.cached_prefix:
             self.cache.hold(request)
         self._changed(freed=False)

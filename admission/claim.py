@@ -39,6 +39,7 @@ class Job:
     state: RouteState
     quota: Quota | None = None
     cached_tokens: int = 0  # on the backend that has most
+    prefill_tokens: float = 0.0  # what is left to compute there
     cost_s: float = 0.0  # its GPU time on a typical backend
     # The one backend that has its prefix and is worth waiting for, until `spill_at`.
     home: "Backend | None" = None
@@ -60,8 +61,14 @@ class Job:
     def past_halfway(self, now: float) -> bool:
         """To the moment when it turns late or, once it is late, to its timeout."""
         ticket = self.ticket
-        due_at = ticket.deadline if ticket.late else min(self.late_at, ticket.deadline)
+        timeout_at = self._timeout_at
+        due_at = timeout_at if ticket.late else min(self.late_at, timeout_at)
         return now > (ticket.arrived_at + due_at) / 2
+
+    @property
+    def _timeout_at(self) -> float:
+        """Its route's. A client that shortens its own wait must not become more urgent by it."""
+        return max(self.ticket.deadline, self.ticket.arrived_at + self.route.queue_timeout_s)
 
     def held_by(self, bound: Bound) -> None:
         self.ticket.bound = self.state.bound = bound
@@ -79,7 +86,7 @@ class Job:
     @property
     def patience_s(self) -> float:
         """How long it can wait without loss."""
-        timeout_s = self.ticket.deadline - self.ticket.arrived_at
+        timeout_s = self._timeout_at - self.ticket.arrived_at
         return min(timeout_s, self.ticket.slo.ttft_s or timeout_s)
 
 
@@ -107,6 +114,7 @@ class Claim:
     prefill_s: float
     tpot_s: float | None  # the target that it brings to the backend
     reserved_tokens: float  # the KV it holds if its answer is among the longest
+    cached_prefix: bool  # its prefix is entered in the backend's index
     # The rest is set as it runs.
     granted_at: float = 0.0
     predicted_s: float = 0.0  # from the grant to the first token, with no margin
@@ -114,7 +122,6 @@ class Claim:
     unprefilled: float = 1.0  # by the model, from 1 to 0
     first_step: float | None = None  # the backend's step count at its first token
     paused: bool = False
-    cached_prefix: bool = False
     prefill_from: float = 0.0
     prefill_takes_s: float = 0.0
     ahead: Ahead = _NOTHING_AHEAD

@@ -4,21 +4,23 @@ A request is submitted, waits, is granted a lease, and is finished. It may be sh
 and may give its lease back to wait for another backend. It ends once, in `_end`.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
 from admission import intake, placement
 from admission.backend import Backend, Share
-from admission.claim import Claim, Job
+from admission.claim import Claim, Job, Needs
 from admission.dispatch import Dispatch
 from admission.policy import Mode, Policy, Route
 from admission.queue import Turn
 from admission.quota import Quota
-from admission.request import SHEDS, Bound, Gate, Lease, Outcome, Request, Ticket, Usage
+from admission.request import SHEDS, Bound, Lease, Outcome, Request, Ticket, Usage
 from admission.roster import Roster
 from admission.route import RouteState
 from admission.routing import Explanation, model_refusal
+from admission.shedding import Shedding
 from admission.signals import BackendInfo, EngineLoad
 from admission.status import RateLimit
 from admission.waiting import WaitingRoom
@@ -48,7 +50,8 @@ class Controller:
         self._arrivals: list[Job] = []
         self._decided: list[Ticket] = []
         self._waiting = WaitingRoom(self.pools)
-        self._dispatch = Dispatch(self._random, self._grant, self._demote, self._limit)
+        self._shedding = Shedding(self._waiting, self._roster, self._shed)
+        self._dispatch = Dispatch(self._random, self._grant, self._shedding.demote)
         self.lag = self._dispatch.lag
         self._configure(policy, 0.0)
 
@@ -86,17 +89,28 @@ class Controller:
 
     def _reroute(self, jobs: list[Job], now: float) -> None:
         for old in jobs:
-            ticket = old.ticket
+            ticket, deadline = old.ticket, old.ticket.deadline
             job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
             if isinstance(job, Outcome):
-                self._shed(old, job, now)
+                self._shed(old, job, now, None)
                 continue
             job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
-            job.needs = job.needs._replace(avoid=old.needs.avoid)
             old.state.waiting -= 1
             job.state.waiting += 1
             self._jobs[ticket] = job
-            self._arrivals.append(job)
+            if ticket.attempts and old.needs.model == job.needs.model:  # a retry keeps its course
+                ticket.deadline = max(ticket.deadline, deadline)
+                self._requeue(job, old.pool if old.pool in self.pools else job.pool, old.needs, now)
+            else:
+                self._arrivals.append(job)
+
+    def _requeue(self, job: Job, pool_name: str, needs: Needs, now: float) -> None:
+        self._waiting.leave(job, now)
+        job.pool = job.ticket.pool = pool_name
+        job.needs = needs
+        pool = self.pools[pool_name]
+        placement.appraise(job, pool.candidates(needs), pool, self._random, now)
+        self._arrivals.append(job)
 
     def add_backend(self, name: str, pool: str, now: float) -> Backend:
         return self._roster.add(name, pool, now)
@@ -167,15 +181,20 @@ class Controller:
         quota = self.tenants.get(tenant or "")
         return quota.rate_limits(now) if quota else {}
 
-    def queue_has_room(self, body_bytes: int) -> bool:
+    def queue_has_room(self, body_bytes: int, tenant: str | None = None) -> bool:
         """Whether a body this large is worth reading: it may start at once, or it can wait."""
-        full = self._waiting.fullness(self.policy, 1, body_bytes) is not None
-        return not full or any(p.usable and not p.queue.waiting for p in self.pools.values())
+        if self._waiting.has_room(self.policy, body_bytes):
+            return True
+        # A full queue makes room for a tenant that has less than its part of it.
+        queued = [quota.waiting for quota in self.tenants.values() if quota.waiting]
+        own = self.tenants.get(tenant or "")
+        return own is not None and bool(queued) and (own.waiting + 1) * len(queued) < sum(queued)
 
-    def retry_after_s(self, now: float, pool: str | None = None) -> float:
+    def retry_after_s(self, now: float, job: Job | None = None) -> float:
         """When to come back, with jitter so that those shed together do not return together."""
-        pools = [self.pools[pool]] if pool in self.pools else self.pools.values()
-        drain_s = max((state.drain_s(now) for state in pools), default=0.0)
+        pools = [self.pools[job.pool]] if job and job.pool in self.pools else self.pools.values()
+        background = job is not None and job.route.background
+        drain_s = max((pool.drain_s(now, background=background) for pool in pools), default=0.0)
         return min(0.5 + drain_s, _LONGEST_RETRY_S) * self._random.uniform(1.0, 1.3)
 
     # A request's life.
@@ -202,7 +221,7 @@ class Controller:
             job.quota = quota
             job.charged_tokens = quota.charge(request, job.lengths, now, free=bool(shortage))
 
-        self.pools[job.pool].demand(job.route, now).arrived(request, job.cached_tokens, now)
+        self.pools[job.pool].demand(job.route, now).arrived(job, now)
         if ticket.slo.ttft_s is not None:
             job.state.born_late.add(job.late_at <= now)
         job.state.waiting += 1
@@ -212,18 +231,22 @@ class Controller:
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Start and shed what is due. Call after any other event, and at `wake_at`."""
+        if self._roster.shifted and self._waiting.jobs:
+            self._roster.shifted = False
+            for job, pool_name, needs in intake.stranded(self._waiting.jobs, self._roster):
+                self._requeue(job, pool_name, needs, now)
         if self._arrivals or self._waiting.jobs:
             arrivals, self._arrivals = self._arrivals, []
             for job in arrivals:
                 if job.ticket.waiting:
                     self._arrive(job, now)
             if self._waiting.jobs:
-                self._run_timers(now, inclusive=False)
+                self._shedding.run_timers(now, inclusive=False)
                 recheck_at = self._dispatch.run(self.pools, now)
-                self._run_timers(now, inclusive=True)
+                self._shedding.run_timers(now, inclusive=True)
                 for job in arrivals:
                     job.waited = True
-                    self._shed_if_no_room(job, now)
+                    self._shedding.judge_newcomer(job, self.policy, now)
                 if (timer_at := self._waiting.next_timer_at) is not None:
                     self.wake_at = min(timer_at, max(recheck_at, now + _MIN_WAKE_S))
         if not self._waiting.jobs:
@@ -236,7 +259,7 @@ class Controller:
         weight = job.quota.tenant.weight if job.quota else 1.0
         job.ticket.late = job.late_at <= now
         observing = self.mode(job.route) is Mode.OBSERVE
-        if observing or not pool.queue.waiting:
+        if observing or not (pool.queue.waiting or job.waited):
             turn = Turn(job, pool.queue.account(job, weight))
             if self._dispatch.start_at_once(turn, pool, now):
                 return
@@ -244,73 +267,24 @@ class Controller:
                 job.ticket.would = job.ticket.would or pool.would_have(job, now)
                 backend = placement.ranked(job, backends, self._random)[0]
                 backend.advance(now)
-                self._grant(turn, backend, backend.price(job), now)
+                self._grant(turn, backend, placement.price(job, backend), now)
                 return
         self._waiting.enter(job, weight, now)
 
-    def _run_timers(self, now: float, *, inclusive: bool) -> None:
-        for job in self._waiting.due(now, inclusive=inclusive):
-            ticket = job.ticket
-            if not job.spilled and job.spill_at <= now:
-                job.spilled = True
-                self._waiting.refile(job)
-            elif not ticket.late and job.late_at <= now:
-                self._demote(job, now)
-            else:
-                served = intake.has_backend(job, self._roster)
-                self._shed(job, Outcome.QUEUE_TIMEOUT if served else Outcome.NO_BACKEND, now)
-
-    def _demote(self, job: Job, now: float) -> None:
-        job.ticket.late = True
-        self._waiting.refile(job)
-        self._shed_if_hopeless(job, now)
-
-    def _shed_if_hopeless(self, job: Job, now: float) -> None:
-        if now < job.ticket.deadline and self.pools[job.pool].hopeless(job, now):
-            self._shed(job, Outcome.OVERLOADED, now)
-
-    def _shed_if_no_room(self, job: Job, now: float) -> None:
-        """Judged after the round, so that a request that can start needs no place in the queue."""
-        limit = job.route.max_queued
-        if job.ticket.waiting and limit is not None and job.state.waiting > limit:
-            self._shed(
-                job,
-                Outcome.QUEUE_FULL,
-                now,
-                Bound(Gate.QUEUE, job.state.waiting / max(limit, 1), 1),
-            )
-        while job.ticket.waiting and (bound := self._waiting.fullness(self.policy)):
-            self._shed(
-                self._waiting.least_deserving(job, self.policy), Outcome.QUEUE_FULL, now, bound
-            )
-        if job.ticket.waiting and (job.ticket.late or job.ticket.slo.ttft_s is None):
-            self._shed_if_hopeless(job, now)
-
-    def _limit(self, job: Job) -> Bound | None:
-        limit = job.route.max_concurrency
-        if limit is not None and job.state.running >= limit:
-            return Bound(Gate.ROUTE_LIMIT, (job.state.running + 1) / max(limit, 1), 1.0)
-        return None
-
-    def _shed(self, job: Job, outcome: Outcome, now: float, bound: Bound | None = None) -> None:
-        self._note_held_back(job, now)
+    def _shed(self, job: Job, outcome: Outcome, now: float, bound: Bound | None) -> None:
+        if outcome not in SHEDS:
+            job.ticket.bound = None  # whichever gate once held it is not the reason
+        elif pool := self.pools.get(job.pool):
+            pool.note_held_back(job, now)
         job.ticket.bound = bound or job.ticket.bound
         self.finish(job.ticket, outcome, now)
         self._decided.append(job.ticket)
-
-    def _note_held_back(self, job: Job, now: float) -> None:
-        """A job that never reached the head of its line was held by whatever held that line."""
-        ticket, pool = job.ticket, self.pools.get(job.pool)
-        if pool is not None:
-            ticket.bound = ticket.bound or job.state.bound or pool.bound
-            if ticket.bound is not None:
-                pool.held_back[ticket.bound.gate].add(1, now)
 
     def _grant(self, turn: Turn, backend: Backend, claim: Claim, now: float) -> None:
         job, ticket = turn.job, turn.job.ticket
         pool = self.pools[job.pool]
         if job.waited or ticket.would:
-            self._note_held_back(job, now)
+            pool.note_held_back(job, now)
         else:
             ticket.bound = None
         self._waiting.leave(job, now)
@@ -363,9 +337,7 @@ class Controller:
         ticket.lease = ticket.first_token_at = None
         # The time spent on the failed backend is not the request's to pay.
         ticket.deadline += now - claim.granted_at
-        pool = self.pools[job.pool]
-        placement.appraise(job, pool.candidates(job.needs), pool, self._random, now)
-        self._arrivals.append(job)
+        self._requeue(job, job.pool, job.needs, now)
         return True
 
     def finish(
@@ -383,7 +355,7 @@ class Controller:
         if job.quota is not None:
             job.quota.settle(job.charged_tokens, used_tokens, now)
         if outcome in SHEDS:
-            ticket.retry_after_s = self.retry_after_s(now, job.pool)
+            ticket.retry_after_s = self.retry_after_s(now, job)
         del self._jobs[ticket]
         self._end(ticket, outcome, now)
 
@@ -393,7 +365,7 @@ class Controller:
         """Release a lease and learn from it. Returns the tokens that it used."""
         job, ticket = claim.job, claim.job.ticket
         ticket.output_tokens = backend.evidence.observe_end(claim, usage, now)
-        tokens = ticket.output_tokens / claim.sequences
+        tokens = min(ticket.output_tokens / claim.sequences, ticket.request.max_tokens or math.inf)
         completed = outcome is Outcome.COMPLETED
         worked = completed or outcome in (Outcome.CANCELLED, Outcome.CLIENT_STALLED)
         if worked and claim.max_tokens > 1 and tokens > 0:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from admission.backend import Backend
+from admission.claim import Job
 from admission.decay import Rate, Ratio
 from admission.pacing import AIM
-from admission.request import Request
 
 _WINDOW_S = 20.0
 
@@ -21,11 +21,11 @@ class Demand:
         self._output = Ratio(0.995, initial=0.0)
         self._output_squared = Ratio(0.995, initial=0.0)
 
-    def arrived(self, request: Request, cached_tokens: int, now: float) -> None:
+    def arrived(self, job: Job, now: float) -> None:
+        request, tokens = job.ticket.request, job.prefill_tokens
         self.last_at = now
         prompts = max(request.prompts, 1)
-        context_tokens = request.prompt_tokens / prompts
-        tokens = request.prompt_tokens - cached_tokens
+        context_tokens = (tokens + job.cached_tokens) / prompts
         self._sequences.add(request.sequences, now)
         self._context_tokens.add(request.sequences * context_tokens, now)
         self._prefill_tokens.add(tokens, now)

@@ -47,14 +47,13 @@ class Dispatch:
     random: Random
     grant: Callable[[Turn, Backend, Claim, float], None]
     demote: Callable[[Job, float], None]
-    route_limit: Callable[[Job], Bound | None]
     lag: LagGate = field(default_factory=LagGate)
 
     def start_at_once(self, turn: Turn, pool: PoolState, now: float) -> bool:
         """The short way, for an arrival with nobody ahead of it."""
         job = turn.job
         backends = [b for b in pool.candidates(job.needs) if job.spilled or b is job.home]
-        bound = self.lag.bound() or self.route_limit(job)
+        bound = self.lag.bound() or _route_limit(job)
         if bound is None and (backends := _open(pool, backends, now)):
             placed = placement.place(job, backends, pool, self.random, now)
             if not isinstance(placed, Bound):
@@ -118,7 +117,7 @@ class Dispatch:
         blocked = 0
         while backends and blocked < _MOST_BLOCKED and (turn := queue.next_turn(included, now)):
             job = turn.job
-            if limit := self.lag.bound() or self.route_limit(job):
+            if limit := self.lag.bound() or _route_limit(job):
                 job.held_by(limit)
                 queue.pass_route(turn)
                 continue
@@ -165,6 +164,13 @@ class Dispatch:
                     queue.pass_job(turn)
         queue.end_round()
         return [backend for backend in backends if backend not in wanted]
+
+
+def _route_limit(job: Job) -> Bound | None:
+    limit = job.route.max_concurrency
+    if limit is not None and job.state.running >= limit:
+        return Bound(Gate.ROUTE_LIMIT, (job.state.running + 1) / max(limit, 1), 1.0)
+    return None
 
 
 def _open(pool: PoolState, backends: list[Backend], now: float) -> list[Backend]:

@@ -24,6 +24,8 @@ _SAMPLE_GAP_S = 0.05
 STALE_AFTER_S = 5.0
 # An ended request stays in the engine's gauges for up to about this long.
 _GAUGE_LAG_S = 0.1
+# No engine gives a sequence tokens this fast: counters that do are junk, or another server's.
+_MOST_STEPS_PER_S = 10_000
 _MIN_WINDOW_STEPS = 8
 _UNSCRAPED_WINDOW_STEPS = 30
 # So many scrapes with a queue behind the same batch show a lower max_num_seqs than configured.
@@ -97,6 +99,8 @@ class Evidence:
                 backend.cache.forget()  # the engine restarted
                 self.forget_limits()
                 self._window = None
+            elif (self._engine_steps(before, load) or 0) > _MOST_STEPS_PER_S * (interval_s + 1):
+                self._window = None
             else:
                 self._correct_steps(self._last_scrape, totals, before, load)
                 self._correct_cache(before, load)
@@ -144,9 +148,10 @@ class Evidence:
     def observe_end(self, claim: Claim, usage: Usage, now: float) -> int:
         """Returns the answer's tokens: the backend's own count, or else the best estimate."""
         if usage.output_tokens is not None:
-            if not self.fresh(now) and usage.events >= _MIN_WINDOW_STEPS:
-                self._tokens_per_event.add(max(usage.output_tokens, usage.events), usage.events)
-            return usage.output_tokens
+            counted = self._backend.believable(usage.output_tokens, claim.sequences)
+            if usage.events >= _MIN_WINDOW_STEPS and not self.fresh(now):
+                self._tokens_per_event.add(max(counted, usage.events), usage.events)
+            return counted
         tokens = usage.events * self.tokens_per_event
         if not claim.job.ticket.request.streaming and claim.first_step is not None:
             tokens = claim.sequences * max(self._backend.steps - claim.first_step, 0.0)

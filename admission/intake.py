@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from random import Random
 
 from admission import placement
 from admission.backend import Backend
 from admission.claim import Job, Needs
-from admission.policy import Policy, Slo
+from admission.policy import Match, Policy, Slo
 from admission.pool import PoolState
 from admission.request import Outcome, Request, Ticket
 from admission.roster import Roster
@@ -16,9 +17,14 @@ from admission.routing import Explanation, find_route
 
 
 def explain(policy: Policy, roster: Roster, request: Request) -> Explanation:
-    return find_route(
-        policy, request, roster.serves, lambda pools: roster.cached_tokens(request, pools)
-    )
+    cached = partial(roster.cached_tokens, request)
+    found = find_route(policy, request, roster.serves, cached)
+    if found.route is not None and all(roster.pools[name].blank for name in found.pools):
+        # It might have any model, but must not take those that a later route exists to serve.
+        other = find_route(policy, request, roster.known_to_serve, cached)
+        if other.route is not None and found.route.match in (Match(), other.route.match):
+            return other
+    return found
 
 
 def make_job(
@@ -66,12 +72,37 @@ def has_prospects(job: Job, roster: Roster) -> bool:
     """Whether waiting could help. A backend that a reload has just added is read in a moment."""
     if job.route.background or has_backend(job, roster):
         return True
-    backends = (backend for pool in _pools_for(job, roster) for backend in pool.backends)
-    return any(b.info is None and b.available and not b.draining for b in backends)
+    return any(pool.unread for pool in _pools_for(job, roster))
 
 
 def _pools_for(job: Job, roster: Roster) -> list[PoolState]:
     return [roster.pools[name] for name in (job.pool, *job.route.borrow) if name in roster.pools]
+
+
+def stranded(jobs: Iterable[Job], roster: Roster) -> list[tuple[Job, str, Needs]]:
+    """The jobs that wait for backends now lost and have others to go to, each with where."""
+    found = []
+    refuges: dict[tuple[str, str, Needs], tuple[str, Needs] | None] = {}
+    for job in jobs:
+        key = job.route.name, job.pool, job.needs
+        if key not in refuges:
+            refuges[key] = None if has_backend(job, roster) else _refuge(job, roster)
+        if refuge := refuges[key]:
+            found.append((job, *refuge))
+        elif job.home is not None and not job.home.usable:
+            found.append((job, job.pool, job.needs))
+    return found
+
+
+def _refuge(job: Job, roster: Roster) -> tuple[str, Needs] | None:
+    """The first of its route's pools that has a backend, with a shorter context if need be."""
+    weights = job.route.pools
+    needs = job.needs._replace(min_context=0)
+    for name in job.pool, *sorted(weights, key=lambda name: -weights[name]):
+        if name in roster.pools and (backends := roster.pools[name].candidates(needs)):
+            longest = max(backend.max_model_len or 0 for backend in backends)
+            return name, needs._replace(min_context=min(longest, job.needs.min_context))
+    return None
 
 
 def reassign(job: Job, failed: Backend, policy: Policy, roster: Roster, *, longer: bool) -> bool:

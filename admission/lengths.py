@@ -74,7 +74,7 @@ class OutputLengths:
         survival = np.exp(self._log_survival)
         areas = np.diff(_EDGES) * (survival[:-1] + survival[1:]) / 2
         self._means: list[float] = [0.0, *np.cumsum(areas).tolist()]
-        self.long_tokens = _EDGE_LIST[int(np.argmax(survival < 0.02))]
+        self.long_tokens = _EDGE_LIST[np.count_nonzero(survival[:-1] >= 0.02)]
 
     @staticmethod
     def _buckets(tokens: Floats) -> NDArray[np.intp]:

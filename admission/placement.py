@@ -22,6 +22,7 @@ _WAIT_PER_SAVING = 4.0
 _WAIT_PER_SAVING_WHEN_FULL = 20.0
 # A route that has been quiet for this long has no backend kept clear for it.
 _QUIET_S = 30.0
+_UNKNOWN_CONTEXT = 131_072
 
 
 def ranked(job: Job, backends: list[Backend], random: Random) -> list[Backend]:
@@ -57,6 +58,7 @@ def appraise(
     ticket = job.ticket
     job.home, job.spilled, job.spill_at = None, True, math.inf
     if not backends:
+        job.prefill_tokens = ticket.request.prompt_tokens - job.cached_tokens
         return
     hits = [(0, backends[0])]
     if ticket.request.prefix:
@@ -64,8 +66,9 @@ def appraise(
         hits.sort(key=lambda hit: hit[0], reverse=True)
     warmest = hits[0][1]
     speed = warmest.speed
-    claim = warmest.price(job)
+    claim = price(job, warmest)
     job.cost_s, job.cached_tokens = cost_s(claim, warmest), claim.cached_tokens
+    job.prefill_tokens = claim.prefill_tokens
     due_at = ticket.arrived_at + (ticket.slo.ttft_s or math.inf)
     fastest = min(backends, key=lambda backend: backend.speed.token_s).speed
     job.late_at = due_at - claim.prefill_s * fastest.token_s / speed.token_s - fastest.base_s
@@ -84,6 +87,36 @@ def appraise(
         last_cold_start = due_at - 1.3 * (claim.prefill_s + saving_s) - 4 * step_s
         if last_cold_start > now:
             job.spill_at = min(job.spill_at, last_cold_start)
+
+
+def price(job: Job, backend: Backend) -> Claim:
+    """What the job would take from this backend."""
+    request = job.ticket.request
+    prompts = max(request.prompts, 1)
+    prompt_tokens = max(backend.believable(request.prompt_tokens, prompts), 1)
+    context_tokens = prompt_tokens / prompts
+    cacheable = backend.affinity and bool(request.prefix) and prompt_tokens == request.prompt_tokens
+    cached_tokens = backend.cache.cached_tokens(request) if cacheable else 0
+    tokens = prompt_tokens - cached_tokens
+    pairs = tokens * (context_tokens - tokens / prompts / 2)
+    room = max((backend.max_model_len or _UNKNOWN_CONTEXT) - context_tokens, 1.0)
+    max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+    repeats = max(request.sequences - prompts, 0) if backend.prefix_caching else 0
+    stored_tokens = context_tokens + backend.block_tokens / 2  # the last block is half empty
+    return Claim(
+        job,
+        request.sequences,
+        stored_tokens,
+        max_tokens,
+        repeats * max(context_tokens - backend.block_tokens / 2, 0.0),
+        cached_tokens,
+        tokens,
+        pairs,
+        tokens * backend.speed.token_s + pairs * backend.speed.pair_s,
+        job.ticket.slo.tpot_s if max_tokens > 1 else None,
+        request.sequences * (stored_tokens + min(max_tokens, job.lengths.long_tokens)),
+        cacheable,
+    )
 
 
 def cost_s(claim: Claim, backend: Backend, output_tokens: float | None = None) -> float:
@@ -111,7 +144,7 @@ def place(
         bound, until = backend.refusals.get(job, (None, now))
         if bound is None or now >= until:
             backend.advance(now)
-            claim = backend.price(job)
+            claim = price(job, backend)
             bound = None if ticket.late else gates.lateness(backend, claim, now)
             bound = (
                 bound
@@ -132,7 +165,7 @@ def could_be_on_time(job: Job, backends: list[Backend], now: float) -> bool:
     nearest = sorted(backends, key=lambda backend: backend.prefill.owed_s)[:_MOST_TRIED]
     if job.home is not None and job.home.usable:
         nearest.append(job.home)
-    return any(gates.lateness(backend, backend.price(job), now) is None for backend in nearest)
+    return any(gates.lateness(backend, price(job, backend), now) is None for backend in nearest)
 
 
 def _remember_refusal(claim: Claim, backend: Backend, bound: Bound, now: float) -> None:

@@ -70,6 +70,16 @@ class PoolState:
     def serves(self, model: str | None) -> bool:
         return model is None or self._models is None or model in self._models
 
+    @property
+    def unread(self) -> bool:
+        """Whether a backend has just been added, and will be described in a moment."""
+        return any(b.info is None and b.available and not b.draining for b in self.backends)
+
+    @property
+    def blank(self) -> bool:
+        """Whether nothing in it answers, or ever said which models it has."""
+        return not (self.usable or self.models or self.unread)
+
     def candidates(self, needs: Needs) -> list[Backend]:
         return [backend for backend in self.usable if needs.met_by(backend)]
 
@@ -116,6 +126,12 @@ class PoolState:
             if queue.jobs:
                 next(iter(queue.jobs)).state.bound = bound
 
+    def note_held_back(self, job: Job, now: float) -> None:
+        """A job that never reached the head of its line was held by whatever held that line."""
+        bound = job.ticket.bound = job.ticket.bound or job.state.bound or self.bound
+        if bound is not None:
+            self.held_back[bound.gate].add(1, now)
+
     def note_backlog_start(self, now: float) -> None:
         self._backlog = Backlog(now)
 
@@ -135,9 +151,10 @@ class PoolState:
         """GPU seconds a second. The floor keeps a pool that was idle from looking stuck."""
         return max(rate.per_second(now), 0.05 * max(len(self.usable), 1))
 
-    def drain_s(self, now: float) -> float:
+    def drain_s(self, now: float, *, background: bool) -> float:
         """About how long the present queue would take to start."""
-        return self.queue.work_s / self._pace(self._granted, now)
+        work_s = sum(queue.work_s for queue in self.queue.in_the_way(background=background))
+        return work_s / self._pace(self._granted, now)
 
     def hopeless(self, job: Job, now: float) -> bool:
         """Whether a waiting job clearly cannot start before its deadline."""

@@ -34,7 +34,7 @@ class Account:
     """One tenant's GPU time in this pool, divided by its weight."""
 
     weight: float
-    served_s: float = 0.0  # never falls, which lets the ranking of lines be mended lazily
+    served_s: float = 0.0  # only a refund lowers it, so the ranking of lines is mended lazily
     unsettled_s: float = 0.0  # errors in past charges, made good in the next ones
     jobs: dict[Job, None] = field(default_factory=dict)  # waiting, oldest first
     waiting_bytes: int = 0
@@ -72,6 +72,7 @@ class RouteQueue:
     credit_s: float = 0.0
     oldest_credit_s: float = 0.0
     waiting_bytes: int = 0
+    work_s: float = 0.0
     late: int = 0
 
 
@@ -92,7 +93,6 @@ class PoolQueue:
         self.routes: dict[str, RouteQueue] = {}
         self.accounts: dict[str | None, Account] = {}
         self.waiting = 0
-        self.work_s = 0.0
         self._served_s = 0.0  # the account last served stood here
         self._passed_lines: list[tuple[RouteQueue, Line]] = []
         self._passed_jobs: list[tuple[Job, Line]] = []
@@ -126,8 +126,8 @@ class PoolQueue:
         self._unfile(queue, job)
         del queue.jobs[job], account.jobs[job]
         self._count(queue, account, job, -1)
-        if not self.waiting:
-            self.work_s = 0.0
+        if not queue.jobs:
+            queue.work_s = 0.0
         if job.holding_since is not None:
             # Keeping a backend clear is paid for, or one giant after another would shut it.
             held_s = (now - job.holding_since) / 2
@@ -143,7 +143,7 @@ class PoolQueue:
 
     def _count(self, queue: RouteQueue, account: Account, job: Job, sign: int) -> None:
         self.waiting += sign
-        self.work_s += sign * job.cost_s
+        queue.work_s += sign * job.cost_s
         queue.waiting_bytes += sign * job.ticket.request.body_bytes
         account.waiting_bytes += sign * job.ticket.request.body_bytes
 
@@ -177,6 +177,12 @@ class PoolQueue:
                 _rank(queue, line)
                 del queue.lines[line.key]
         places.clear()
+
+    def in_the_way(self, *, background: bool) -> list[RouteQueue]:
+        """The queues that a new request could wait behind: background work yields to the rest."""
+        return [
+            q for q in self.routes.values() if q.jobs and (background or not q.route.background)
+        ]
 
     def waiting_routes(self, *, background: bool) -> list[Route]:
         routes = (queue.route for queue in self.routes.values() if queue.jobs)
@@ -275,8 +281,23 @@ class PoolQueue:
 
     def settle(self, job: Job, difference_s: float) -> None:
         """Correct the guess that was charged, now that the answer's length is known."""
-        if account := self.accounts.get(job.payer):
+        if difference_s < -_MOST_CREDIT_S:
+            self._refund(job, -difference_s)
+        elif account := self.accounts.get(job.payer):
             account.unsettled_s = max(account.unsettled_s + difference_s, -_MOST_CREDIT_S)
+
+    def _refund(self, job: Job, refund_s: float) -> None:
+        """A huge request that never ran must not leave its tenant and its route in debt."""
+        if own := self.routes.get(job.route.name):
+            own.credit_s += min(refund_s, max(-own.credit_s, 0.0))
+            own.oldest_credit_s += min(refund_s, max(-own.oldest_credit_s, 0.0))
+        if account := self.accounts.get(job.payer):
+            lead_s = max(account.served_s - self._served_s, 0.0)
+            account.served_s -= min(refund_s / account.weight, lead_s)
+            for queue in self.routes.values():
+                for line in queue.lines.values():
+                    if line.key.account is account:
+                        _rank(queue, line)
 
 
 def _cost_class(cost_s: float) -> int:

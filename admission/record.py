@@ -70,4 +70,5 @@ def describe_bound(bound: Bound) -> str:
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    milliseconds = round(seconds * 1000, 3)
+    return f"{seconds:.1f} s" if milliseconds >= 999.5 else f"{milliseconds:.3g} ms"

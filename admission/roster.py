@@ -15,6 +15,7 @@ class Roster:
         self.pools: dict[str, PoolState] = {}
         self.backends: dict[str, Backend] = {}
         self.first_share: Share | None = None
+        self.shifted = False  # since the waiting requests were last checked against it
 
     def configure(self, policy: Policy, now: float) -> None:
         for name, pool in policy.pools.items():
@@ -53,6 +54,7 @@ class Roster:
             backend.leaving = False
             backend.configure(pool.pool)
             pool.backends.append(backend)
+            self.shifted = True
             pool.refresh()
         return backend
 
@@ -78,11 +80,15 @@ class Roster:
 
     def changed(self, backend: Backend) -> None:
         backend.recheck()
+        self.shifted = True
         if pool := self.pools.get(backend.pool):
             pool.refresh()
 
     def serves(self, pool_name: str, model: str | None) -> bool:
         return self.pools[pool_name].serves(model)
+
+    def known_to_serve(self, pool_name: str, model: str | None) -> bool:
+        return model in self.pools[pool_name].models
 
     def cached_tokens(self, request: Request, pool_names: Iterable[str]) -> int:
         backends = (b for name in pool_names for b in self.pools[name].usable if b.affinity)
@@ -102,6 +108,7 @@ class Roster:
         pool = self.pools.get(backend.pool)
         if pool is not None and backend in pool.backends:
             pool.backends.remove(backend)
+            self.shifted = True
             pool.refresh()
 
     def _share_out_index(self) -> None:

@@ -52,16 +52,29 @@ class WaitingRoom:
         while (top := self._timers.top()) and (top[0] < now or (inclusive and top[0] == now)):
             yield top[-1]
 
-    def fullness(self, policy: Policy, more_jobs: int = 0, more_bytes: int = 0) -> Bound | None:
-        jobs, body_bytes = len(self.jobs) + more_jobs, self.body_bytes + more_bytes
+    def fullness(self, policy: Policy) -> Bound | None:
+        jobs, body_bytes = len(self.jobs), self.body_bytes
         if jobs > policy.max_queued:
             return Bound(Gate.QUEUE, jobs / max(policy.max_queued, 1), 1.0)
         if body_bytes > policy.max_queued_bytes:
             return Bound(Gate.QUEUE, body_bytes / max(policy.max_queued_bytes, 1), 1.0)
         return None
 
+    def has_room(self, policy: Policy, body_bytes: int) -> bool:
+        """Whether one more could start at once, or could wait if background work made way."""
+        jobs = 1
+        for pool in self._pools.values():
+            queues = pool.queue.in_the_way(background=False)
+            if pool.usable and not queues:
+                return True
+            jobs += sum(len(queue.jobs) for queue in queues)
+            body_bytes += sum(queue.waiting_bytes for queue in queues)
+        return jobs <= policy.max_queued and body_bytes <= policy.max_queued_bytes
+
     def least_deserving(self, newcomer: Job, policy: Policy) -> Job:
         """Whom a full queue sheds: one tenant or one batch job must not lock the others out."""
+        if newcomer.ticket.request.body_bytes > policy.max_queued_bytes:
+            return newcomer
         by_bytes = len(self.jobs) <= policy.max_queued
 
         def size(account: Account) -> int:

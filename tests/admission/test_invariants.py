@@ -89,7 +89,8 @@ class Gateway(RuleBasedStateMachine):
         longest = Counter()
         for each in [*others, ticket]:
             key = each.request.prefix[:1] or each
-            longest[key] = max(longest[key], each.request.prompt_tokens)
+            tokens = min(each.request.prompt_tokens, backend.max_model_len)
+            longest[key] = max(longest[key], tokens)
         assert longest.total() - backend.evidence.discounted_tokens <= gates.kv_limit_tokens(
             backend
         )

@@ -1,0 +1,58 @@
+"""When a waiting request stops waiting for its cache, turns late, or is shed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from admission import intake
+from admission.claim import Job
+from admission.policy import Policy
+from admission.request import Bound, Gate, Outcome
+from admission.roster import Roster
+from admission.waiting import WaitingRoom
+
+# Just long enough for one more round of dispatch.
+_LAST_ROUND_S = 0.001
+
+
+@dataclass(frozen=True, slots=True)
+class Shedding:
+    waiting: WaitingRoom
+    roster: Roster
+    shed: Callable[[Job, Outcome, float, Bound | None], None]
+
+    def run_timers(self, now: float, *, inclusive: bool) -> None:
+        for job in self.waiting.due(now, inclusive=inclusive):
+            if not job.spilled and job.spill_at <= now:
+                self._spill(job, now)
+            elif not job.ticket.late and job.late_at <= now:
+                self.demote(job, now)
+            else:
+                served = intake.has_backend(job, self.roster)
+                self.shed(job, Outcome.QUEUE_TIMEOUT if served else Outcome.NO_BACKEND, now, None)
+
+    def _spill(self, job: Job, now: float) -> None:
+        """In a pool with room, it is not shed before the other backends have been asked."""
+        job.spilled = True
+        if job.ticket.deadline <= now and not self.roster.pools[job.pool].full(now):
+            job.ticket.deadline = now + _LAST_ROUND_S
+        self.waiting.refile(job)
+
+    def demote(self, job: Job, now: float) -> None:
+        job.ticket.late = True
+        self.waiting.refile(job)
+        self._shed_if_hopeless(job, now)
+
+    def judge_newcomer(self, job: Job, policy: Policy, now: float) -> None:
+        """Judged after the round, so that a request that can start needs no place in the queue."""
+        ticket, limit = job.ticket, job.route.max_queued
+        if ticket.waiting and limit is not None and job.state.waiting > limit:
+            over = Bound(Gate.QUEUE, job.state.waiting / max(limit, 1), 1)
+            self.shed(job, Outcome.QUEUE_FULL, now, over)
+        while ticket.waiting and (bound := self.waiting.fullness(policy)):
+            self.shed(self.waiting.least_deserving(job, policy), Outcome.QUEUE_FULL, now, bound)
+        if ticket.waiting and (ticket.late or ticket.slo.ttft_s is None):
+            self._shed_if_hopeless(job, now)
+
+    def _shed_if_hopeless(self, job: Job, now: float) -> None:
+        if now < job.ticket.deadline and self.roster.pools[job.pool].hopeless(job, now):
+            self.shed(job, Outcome.OVERLOADED, now, None)
