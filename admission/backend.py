@@ -218,7 +218,7 @@ class Backend:
         return min(self._targets, default=None)
 
     def tpot_in_force_s(self, newcomer_s: float | None = None) -> float | None:
-        strictest_s = min(self._targets, default=newcomer_s)
+        strictest_s = min(self._targets) if self._targets else newcomer_s
         if self.share and self.share.peer_tpot_s:
             strictest_s = min(self.share.peer_tpot_s, strictest_s or math.inf)
         if strictest_s is None:
@@ -251,9 +251,8 @@ class Backend:
             steps = max(PIPELINE_STEPS + steps, 0.5 + (owed_tokens + prefill_tokens) / chunk)
         return Ahead(steps, owed_tokens, self.prefill.owed_s / self.engines)
 
-    def first_token_s(self, prefill_tokens: float, prefill_s: float) -> float:
+    def first_token_s(self, ahead: Ahead, prefill_s: float) -> float:
         """From now to the first token of such a prompt, with no margin."""
-        ahead = self.ahead_of(prefill_tokens)
         return self.speed.trip_s + ahead.steps * self.decode_step_s() + ahead.prefill_s + prefill_s
 
     # Events. The caller advances the ledger to `now` before any of them.
@@ -276,7 +275,7 @@ class Backend:
             self._event_at = now
             self._event_steps += events / self.watched
             steps = events / self.watched * self.evidence.tokens_per_event
-        elif not self.watched or now - self._event_at > self._silence_s():
+        elif not self.watched or self._silent(now - self._event_at):
             self._modelled_s += took_s
             steps = (took_s - prefill_s) / step_s
         self.steps += steps
@@ -298,9 +297,9 @@ class Backend:
             self._ticked_at = now
             self.evidence.tick(now)
 
-    def _silence_s(self) -> float:
-        """Streams quiet for longer than this say nothing of the pace: a parser may hold tokens."""
-        return max(1.0, 8 * self.full_step_s() * self.evidence.tokens_per_event)
+    def _silent(self, quiet_s: float) -> bool:
+        """Streams quiet for long enough say nothing of the pace: a parser may hold tokens."""
+        return quiet_s > 1.0 and quiet_s > 8 * self.full_step_s() * self.evidence.tokens_per_event
 
     def shift_steps(self, steps: float) -> None:
         self.steps += steps
@@ -311,7 +310,7 @@ class Backend:
         request = claim.job.ticket.request
         claim.granted_at = now
         claim.ahead = self.ahead_of(claim.prefill_tokens)
-        claim.predicted_s = self.first_token_s(claim.prefill_tokens, claim.prefill_s)
+        claim.predicted_s = self.first_token_s(claim.ahead, claim.prefill_s)
         self._owe_prefill(claim, now)
 
         self.served = True

@@ -98,7 +98,7 @@ def lateness(backend: Backend, claim: Claim, now: float) -> Bound | None:
         claim.prefill_s + backend.prefill.owed_s
     )
     margin_s = min(margin_s, _MOST_MARGIN * ticket.slo.ttft_s)
-    first_token_s = backend.first_token_s(claim.prefill_tokens, claim.prefill_s)
+    first_token_s = backend.first_token_s(backend.ahead_of(claim.prefill_tokens), claim.prefill_s)
     ttft_s = now - ticket.arrived_at + first_token_s + margin_s
     return Bound(Gate.TTFT, ttft_s, ticket.slo.ttft_s) if ttft_s > ticket.slo.ttft_s else None
 

@@ -65,7 +65,11 @@ def make_job(
 
 
 def has_backend(job: Job, roster: Roster) -> bool:
-    return any(pool.candidates(job.needs) for pool in _pools_for(job, roster))
+    for pool in _pools_for(job, roster):
+        for backend in pool.usable:
+            if job.needs.met_by(backend):
+                return True
+    return False
 
 
 def has_prospects(job: Job, roster: Roster) -> bool:

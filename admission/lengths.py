@@ -96,7 +96,8 @@ class OutputLengths:
         return outlook
 
     def log_survival(self, tokens: Floats) -> Floats:
-        return np.interp(tokens, _EDGES, self._log_survival)
+        logs: Floats = np.interp(tokens, _EDGES, self._log_survival)
+        return logs
 
     def export(self) -> list[float]:
         return [*self._ended.tolist(), *self._cut_short.tolist()]

@@ -57,6 +57,8 @@ class PrefillBacklog:
 
     def advance(self, since: float, now: float) -> tuple[float, list[tuple[Claim, float]]]:
         """Return the GPU time that went to prompts, and the claims done, each with its moment."""
+        if not self._queue:
+            return 0.0, []
         owed_s = self.owed_s
         done = []
         at = since

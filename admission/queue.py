@@ -99,6 +99,10 @@ class PoolQueue:
         self._passed_routes: set[RouteQueue] = set()
         self._passed_oldest: set[RouteQueue] = set()
 
+    @property
+    def work_s(self) -> float:
+        return sum(queue.work_s for queue in self.routes.values())
+
     def account(self, job: Job, weight: float) -> Account:
         account = self.accounts.get(job.payer)
         if account is None:

@@ -9,6 +9,8 @@ from admission.request import Outcome, Request
 Serves = Callable[[str, str | None], bool]  # whether a pool has a model, or may yet prove to
 Cached = Callable[[Iterable[str]], int]  # the longest prefix likely cached in any of these pools
 
+_ANY_SIZE = Bounds()
+
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
@@ -31,7 +33,7 @@ def find_route(policy: Policy, request: Request, serves: Serves, cached: Cached)
     for index, route in enumerate(policy.routes):
         pools = {name: weight for name, weight in route.pools.items() if serves(name, model)}
         reason = _mismatch(route.match, request, model)
-        if reason is None and route.match.uncached_tokens != Bounds():
+        if reason is None and route.match.uncached_tokens != _ANY_SIZE:
             reason = _uncached_mismatch(route, policy.routes[index + 1 :], request, cached)
         if reason is None and not pools:
             reason = "its pools do not have the model"
