@@ -10,7 +10,6 @@ from typing import Any
 
 from admission.backend import Backend
 from admission.controller import Controller
-
 from backends.discovery import (
     DNS_INTERVAL_S,
     DNS_PREFIX,

@@ -254,8 +254,10 @@ class Monitor:
                 self._describe()
                 self._controller.set_available(self.backend, True, now)
         elif before is not HealthState.EJECTED:
-            reason = health.status.reason + (f" ({self._error})" if self._error else "")
-            log.warning("backend ejected", extra={"backend": name, "reason": reason})
+            facts = {"backend": name, "reason": health.status.reason}
+            if self._error:
+                facts["error"] = self._error
+            log.warning("backend ejected", extra=facts)
             self._controller.set_available(self.backend, False, now)
             self._on_eject(self.backend)
         elif health.frozen and not was_frozen:

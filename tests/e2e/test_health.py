@@ -196,4 +196,4 @@ async def test_the_log_says_why_a_backend_cannot_be_reached(start_replica, start
     await replica.kill()
     await start_gateway(config(replica))
     [ejected] = [record for record in caplog.records if record.msg == "backend ejected"]
-    assert "refused" in ejected.reason
+    assert "refused" in ejected.error
