@@ -9,6 +9,7 @@ Linux only: CPU time and memory are read from /proc.
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -30,6 +31,8 @@ from tests.scripted import DONE, ROLE, Call, ScriptedBackend, event
 TOKENS_PER_S = 40
 BUSY_STREAMS = 200
 SHORT_ANSWER_TOKENS = 4
+MEMORY_READINGS = 5
+FATES = ("completed",) * 4 + ("abandoned", "cut", "busy", "rejected", "unknown", "malformed")
 JSON: Headers = [(b"content-type", b"application/json")]
 PATH = b"/v1/chat/completions"
 BODY = json.dumps(chat("Tell me about weirs. " * 20, stream=True, max_tokens=4096)).encode()
@@ -59,12 +62,14 @@ class Reader:
         self.status = 0
         self.heard_at = 0.0
         self.longest_gap_s = 0.0
+        self.began = asyncio.Event()
         self.ended = asyncio.Event()
         self.call = gateway.send(b"POST", PATH, JSON, body, self)
 
     def on_head(self, status: int, headers: Headers) -> None:
         self.status = status
         self.heard_at = time.monotonic()
+        self.began.set()
 
     def on_data(self, data: bytes) -> None:
         now = time.monotonic()
@@ -75,6 +80,7 @@ class Reader:
         self.ended.set()
 
     def on_failure(self, error: UpstreamError) -> None:
+        self.began.set()
         self.ended.set()
 
 
@@ -162,6 +168,44 @@ class Bench:
             times_s.append(time.monotonic() - left_at)
         return times_s
 
+    async def memory_under_mixed_outcomes(self, requests: int, at_once: int = 16) -> list[float]:
+        """After each fifth of the requests. Every prompt is new, so that tables by prefix fill."""
+        numbers = itertools.count()
+
+        async def ask_in_turn() -> None:
+            for _ in range(requests // MEMORY_READINGS // at_once):
+                number = next(numbers)
+                fate = FATES[number % len(FATES)]
+                model = f"unknown-{number}" if fate == "unknown" else "sim"
+                fields = chat(f"{number}. " + "Tell me about weirs. " * 200, stream=True)
+                body = json.dumps(fields | {"model": model, "user": fate}).encode()
+                reader = Reader(self.gateway, body[:-1] if fate == "malformed" else body)
+                if fate == "abandoned":
+                    await reader.began.wait()
+                    reader.call.cancel()
+                else:
+                    await reader.ended.wait()
+
+        self.backend.script = meet_fate
+        readings_mb = []
+        for _ in range(MEMORY_READINGS):
+            await asyncio.gather(*(ask_in_turn() for _ in range(at_once)))
+            self.backend.calls.clear()
+            readings_mb.append(self.resident_mb())
+        return readings_mb
+
+
+def meet_fate(call: Call) -> None:
+    fate = call.json()["user"]
+    if fate == "rejected":
+        call.reply(400)
+    elif fate == "busy":
+        call.reply(503)
+    elif fate == "abandoned":
+        call.begin(ROLE + TOKEN)
+    else:
+        call.stream(ROLE + TOKEN + (b"" if fate == "cut" else LAST_TOKEN + DONE))
+
 
 @contextlib.asynccontextmanager
 async def running(slots: int) -> AsyncIterator[Bench]:
@@ -228,6 +272,11 @@ async def measure(options: argparse.Namespace) -> dict[str, str]:
         figures["From a client leaving to its upstream closing"] = spread(
             await bench.close_times_s(100)
         )
+    async with running(options.streams) as bench:
+        readings_mb = await bench.memory_under_mixed_outcomes(options.mixed)
+        figures[f"Memory at each fifth of {options.mixed:,} requests with mixed outcomes"] = (
+            ", ".join(f"{reading:.0f}" for reading in readings_mb) + " MB"
+        )
     return figures
 
 
@@ -235,6 +284,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--streams", type=int, default=5000, help=f"at least {BUSY_STREAMS}")
     parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--mixed", type=int, default=100_000, help="requests, to watch memory")
     parser.add_argument("--seconds", type=float, default=10.0)
     raise_open_file_limit()
     figures = uvloop.run(measure(parser.parse_args()))
