@@ -61,8 +61,8 @@ class SharedQuotas:
 
         Until we are `in_step`, after a start or an outage, the fullest bucket is taken for all.
         """
-        for quota in quotas.values():
-            quota.elsewhere = 0
+        for each in quotas.values():
+            each.elsewhere = 0
         for peer, tenants in peers.items():
             applied = self._applied.setdefault(peer, {})
             for name, spending in tenants.items():
