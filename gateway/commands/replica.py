@@ -26,12 +26,14 @@ def _count(text: str) -> int:
 
 
 def _count_option(description: str) -> object:
-    return typer.Option(parser=_count, metavar="COUNT", help=description)
+    return typer.Option(parser=_count, metavar="N", help=description, rich_help_panel="Engine")
 
 
 def replica(
     host: Annotated[str, typer.Option(help="Address to listen on.")] = _DEFAULT.host,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
+    ] = 8000,
     model: Annotated[str, typer.Option(help="The name it serves.")] = _DEFAULT.model,
     max_num_seqs: Annotated[int, _count_option("Sequences in a step.")] = _DEFAULT.max_num_seqs,
     max_num_batched_tokens: Annotated[
@@ -40,9 +42,12 @@ def replica(
     max_model_len: Annotated[int, _count_option("Context length.")] = _DEFAULT.max_model_len,
     kv_cache_tokens: Annotated[int, _count_option("KV cache size.")] = _DEFAULT.kv_cache_tokens,
     slowdown: Annotated[
-        float, typer.Option(min=0.001, max=1000, help="Multiplies the time of every step.")
+        float,
+        typer.Option(min=0.001, max=1000, metavar="N", help="Multiplies the time of every step."),
     ] = _DEFAULT.slowdown,
-    prefix_caching: Annotated[bool, typer.Option(help="Reuse the KV of known prefixes.")] = True,
+    no_prefix_caching: Annotated[
+        bool, typer.Option("--no-prefix-caching", help="Do not reuse the KV of known prefixes.")
+    ] = False,
     stream_interval: Annotated[int, _count_option("Tokens in an event.")] = 1,
     max_num_queued_reqs: Annotated[
         int | None, _count_option("Answer 503 beyond this many running and waiting.")
@@ -63,7 +68,7 @@ def replica(
         max_model_len=max_model_len,
         kv_cache_tokens=kv_cache_tokens,
         slowdown=slowdown,
-        prefix_caching=prefix_caching,
+        prefix_caching=not no_prefix_caching,
         stream_interval=stream_interval,
         max_num_queued_reqs=max_num_queued_reqs,
         api_key=api_key,
