@@ -24,7 +24,9 @@ class WaitingRoom:
 
     def enter(self, job: Job, weight: float, now: float) -> None:
         pool = self._pools[job.pool]
-        if not pool.queue.waiting:
+        # Background work may wait all day, and its pace says nothing of the others'.
+        first = not (job.route.background or pool.queue.waiting_routes(background=False))
+        if first or not pool.queue.waiting:
             pool.note_backlog_start(now)
         pool.queue.add(job, weight)
         self.jobs[job] = None
