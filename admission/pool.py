@@ -16,6 +16,8 @@ _GRANTS_TO_JUDGE = 20
 _BENEFIT_OF_DOUBT = 2.0
 # With demand above this part of capacity, a queue is seldom empty.
 _FULL = 0.9
+# SLO capacity is the rate at which nine requests in ten are in target, as `weir bench` measures it.
+_SERVED_AT_SLO_CAPACITY = 0.9
 
 
 class Backlog:
@@ -91,7 +93,11 @@ class PoolState:
         return demand
 
     def demand_replicas(self, now: float) -> float:
-        """What its own routes need, background work aside."""
+        """For autoscaling: in replicas at their SLO capacity, which the margins are taken from."""
+        return _SERVED_AT_SLO_CAPACITY * self.saturated_replicas(now)
+
+    def saturated_replicas(self, now: float) -> float:
+        """How many replicas its own routes would fill to the limit, background work aside."""
         if now - self._replicas[0] > 0.5:
             demands = [self.demands[r.name] for r in self.hosts if r.name in self.demands]
             backends = (self.usable or self.backends)[:8]
@@ -104,7 +110,7 @@ class PoolState:
         return self._replicas[1]
 
     def full(self, now: float) -> bool:
-        return self.demand_replicas(now) > _FULL * len(self.usable)
+        return self.saturated_replicas(now) > _FULL * len(self.usable)
 
     def _held_by_hosts(self, backend: Backend) -> float:
         """The part of a backend that this pool's own foreground requests hold."""

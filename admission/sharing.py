@@ -186,7 +186,7 @@ class Sharing:
         for name, pool in self._controller.pools.items():
             if pool.usable:
                 slots = sum(backend.whole_slots for backend in pool.usable)
-                replicas = pool.demand_replicas(now) + pool.queue.work_s / _BACKLOG_HORIZON_S
+                replicas = pool.saturated_replicas(now) + pool.queue.work_s / _BACKLOG_HORIZON_S
                 demands[name] = replicas / len(pool.usable) + pool.queue.waiting / slots
         return demands
 

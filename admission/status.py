@@ -75,7 +75,7 @@ class PoolStatus:
     name: str
     backends: int
     available: int
-    # Recent demand on this pool, shed requests included, in replicas run right at their limit.
+    # Recent demand on this pool, shed requests included, in replicas at their SLO capacity.
     demand_replicas: float
     gate: Gate | None  # what has held most requests back lately
 
