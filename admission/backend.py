@@ -8,7 +8,7 @@ from admission.affinity import PrefixCache
 from admission.claim import Ahead, Claim, Job
 from admission.evidence import Evidence, Totals
 from admission.lengths import OutputLengths
-from admission.pacing import Pacer
+from admission.pacing import AIM, AIM_WHEN_BYPASSED, BYPASSED_SHARE, Pacer
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
 from admission.prefill import PeerPrompts, PrefillBacklog
 from admission.projection import NOTHING, Cohort, Outlook
@@ -284,7 +284,8 @@ class Backend:
 
         tpot_s = self.tpot_in_force_s()
         if tpot_s is not None and self.decoding:
-            self.pacer.run(steps, took_s, tpot_s)
+            bypassed = self.bypass_sequences > BYPASSED_SHARE * batch[0]
+            self.pacer.run(steps, took_s, tpot_s, AIM_WHEN_BYPASSED if bypassed else AIM)
         elif tpot_s is not None and self.share and self.share.peer_tpot_s:
             self.pacer.run((took_s - prefill_s) / step_s, took_s, tpot_s)
         else:

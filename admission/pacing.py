@@ -7,6 +7,9 @@ and in the learned speed cancel out, and so does traffic that bypasses the gatew
 
 # The part of a TPOT target to aim for. The TPOT gate looks after answers too short to average out.
 AIM = 0.97
+# Prompts that bypass the gateway come unannounced, so with this much of such traffic it aims lower.
+BYPASSED_SHARE = 0.1
+AIM_WHEN_BYPASSED = 0.92
 # Credit saved up for bursts, and unexplained debt that is remembered, in TPOT targets.
 _MOST_CREDIT = 3.0
 _MOST_DEBT = 7.0
@@ -25,8 +28,8 @@ class Pacer:
         """Nothing with a target is decoding, so nobody is owed anything."""
         self._resting = True
 
-    def run(self, steps: float, took_s: float, tpot_s: float) -> None:
-        balance_s = self.credit_s(tpot_s) + steps * AIM * tpot_s - took_s
+    def run(self, steps: float, took_s: float, tpot_s: float, aim: float = AIM) -> None:
+        balance_s = self.credit_s(tpot_s) + steps * aim * tpot_s - took_s
         # Debt that we ran up is repaid in full. A stall of the engine is not: it is too late for
         # the answers that it hit, and shutting the backend would only add to the loss.
         floor_s = -_MOST_DEBT * tpot_s - 1.5 * self._last_prefill_s

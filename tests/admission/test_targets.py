@@ -97,7 +97,7 @@ def test_targets_hold_when_nothing_streams():
 
 def test_targets_hold_when_some_traffic_bypasses_the_gateway():
     run, _, _ = simulate(traffic(), bypass=traffic(4, seed=2))
-    assert run.total.kept > 0.9 and run.total.goodput_rps > 0.65 * usual_goodput()
+    assert run.total.kept > 0.95 and run.total.goodput_rps > 0.65 * usual_goodput()
 
 
 def test_replicas_of_a_pool_may_differ_in_speed_and_memory():
