@@ -113,7 +113,7 @@ class Dispatch:
         backends = list(backends)
         wanted: set[Backend] = set()
         holds: list[Hold] = []
-        awaited: set[Backend] = set()  # by requests that are on time and short of pace, not room
+        awaited: set[Backend] = set()  # by requests that are still on time
         blocked = 0
         while backends and blocked < _MOST_BLOCKED and (turn := queue.next_turn(included, now)):
             job = turn.job
@@ -147,7 +147,7 @@ class Dispatch:
                 if waiting is serving:
                     job.held_by(placed)
                 wanted.update(candidates)
-                if not job.ticket.late and placed.gate in (Gate.TPOT, Gate.YIELDED):
+                if not job.ticket.late and placed.gate is not Gate.ROUTE_LIMIT:
                     awaited.update(candidates)
                 if placed.gate not in (Gate.YIELDED, Gate.ROUTE_LIMIT):
                     holds.append(Hold(min(candidates, key=_fullness), turn))

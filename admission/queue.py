@@ -18,6 +18,7 @@ from admission.policy import Order, Route
 
 # The part of a route's GPU time that goes to its oldest request, so that large ones start too.
 _OLDEST_SHARE = 0.05
+_LARGE = 1.5  # times the cost of the next in line; estimates of equal prompts differ by less
 # A share is normally earned before it is spent. A request that has used up this part of its
 # patience may spend it first, however large, and leave the debt.
 IMPATIENT = 0.25
@@ -219,7 +220,9 @@ class PoolQueue:
             if best is not None and rank >= best[0]:
                 continue
             turn = Turn(job, account, line, owed)
-            if queue.oldest_credit_s > 0 and impatient and queue not in self._passed_oldest:
+            # A late request of ordinary size is losing to overload, and not to the ordering.
+            starving = impatient and (not oldest.ticket.late or oldest.cost_s > _LARGE * cost_s)
+            if queue.oldest_credit_s > 0 and starving and queue not in self._passed_oldest:
                 turn = Turn(oldest, self.accounts[oldest.payer], None, owed, oldest=True)
             best = rank, turn
         return best[1] if best else None

@@ -116,7 +116,6 @@ class Benchmark:
         print_table(f"Goodput against the best rival: {setting}", rows)
 
     def defaults(self) -> None:
-        self.table(shares=True)
         self.table(shares=True, timeouts=True)
 
     def rivals(self) -> None:

@@ -138,3 +138,9 @@ def test_latency_is_normal_again_within_seconds_of_a_spike():
     routes = [route(slo=SLO)]
     run, _, _ = simulate(traffic(8).merged(spike), routes=routes, window_s=(18, 40))
     assert run.total.attainment > 0.9
+
+
+def test_default_shares_cost_uniform_traffic_nothing():
+    uniform = blend({Group("same", Lengths(1500), Lengths(120)): 1}, 50, 72, 1)
+    run, _, _ = simulate(uniform, routes=[route(slo=SLO)])
+    assert run.total.kept > 0.98
