@@ -1,9 +1,13 @@
 """Virtual time: a heap of calls, made in order."""
 
+import gc
 import heapq
 import itertools
 from collections.abc import Callable
 from typing import Any
+
+# At Python's default of 700, collections take about a seventh of a run.
+_GC_ALLOCATIONS = 100_000
 
 
 class Clock:
@@ -23,6 +27,11 @@ class Clock:
 
     def run(self) -> None:
         calls = self._calls
-        while calls and not self.stopped:
-            self.now, _, call, arguments = heapq.heappop(calls)
-            call(*arguments)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_GC_ALLOCATIONS)
+        try:
+            while calls and not self.stopped:
+                self.now, _, call, arguments = heapq.heappop(calls)
+                call(*arguments)
+        finally:
+            gc.set_threshold(*thresholds)
