@@ -11,7 +11,7 @@ from admission.lengths import OutputLengths
 from admission.pacing import AIM, AIM_WHEN_BYPASSED, BYPASSED_SHARE, Pacer
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
 from admission.prefill import PeerPrompts, PrefillBacklog
-from admission.projection import NOTHING, Cohort, Outlook
+from admission.projection import KV_SIGMAS, NOTHING, Cohort, Outlook
 from admission.request import Bound, Gate, Ticket
 from admission.signals import BackendInfo, EngineLoad
 from admission.speed import Speed
@@ -21,6 +21,7 @@ LEAST_TPOT_STEPS = 1.5
 # With async scheduling, a newcomer sits out the rest of one step and all of the next.
 PIPELINE_STEPS = 1.5
 _RAMP_UP_S = 5.0
+_PEAK_KEPT_STEPS = 64
 # Estimates err by less than this, so a prompt of more contexts is sure to be refused or truncated.
 _MOST_CONTEXTS = 1.5
 
@@ -72,6 +73,7 @@ class Backend:
         self._quiet_s = self._modelled_s = self._event_steps = 0.0
         self._sequence_steps = self._kv_reads = 0.0
         self._outlook: tuple[float, Outlook] | None = None
+        self._last_peak = -math.inf, 0.0
         # What the gates last said, which stands until `recheck_at` or until the ledger changes.
         self.closed: Bound | None = None
         self.refusals: dict[Job, tuple[Bound, float]] = {}
@@ -175,7 +177,17 @@ class Backend:
             for cohort in self.cohorts.values():
                 total = total.plus(cohort.outlook(self.steps))
             self._outlook = self.steps, total
+            high_tokens = total.kv_tokens + KV_SIGMAS * total.kv_variance**0.5
+            self._last_peak = self.steps, float(high_tokens.max())
         return self._outlook[1]
+
+    def kv_ceiling_tokens(self) -> float:
+        """A cheap figure that the projected peak is under: the last one, with all added since."""
+        ceiling = self.reserved_tokens
+        steps, peak_tokens = self._last_peak
+        if 0 <= self.steps - steps < _PEAK_KEPT_STEPS:
+            ceiling = min(ceiling, peak_tokens + self.sequences * (self.steps - steps))
+        return max(ceiling, self.kv_tokens)
 
     def totals(self) -> Totals:
         return Totals(
@@ -315,6 +327,7 @@ class Backend:
         self._owe_prefill(claim, now)
 
         self.served = True
+        self._last_peak = self._last_peak[0], self._last_peak[1] + claim.reserved_tokens
         self.claims[claim.job.ticket] = claim
         lengths = claim.job.lengths
         if lengths not in self.cohorts:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from admission import gates, placement
 from admission.backend import Backend
 from admission.claim import Claim, Job
 from admission.lag import LagGate
-from admission.policy import Order, Route
+from admission.policy import Order
 from admission.pool import PoolState
 from admission.queue import IMPATIENT, Turn
 from admission.request import Bound, Gate
@@ -76,25 +75,24 @@ class Dispatch:
             return math.inf
         spare: dict[str, list[Backend]] = {}
 
-        def serve(waiting: PoolState, name: str, included: Callable[[Route], bool]) -> None:
+        def serve(waiting: PoolState, name: str, route_names: set[str]) -> None:
             serving = pools[name]
             if name not in spare:
                 spare[name] = _open(serving, serving.usable, now)
-            spare[name] = self._serve(waiting, serving, spare[name], included, now)
+            spare[name] = self._serve(waiting, serving, spare[name], route_names, now)
 
         for background in (False, True):
-            routes = {pool: pool.queue.waiting_routes(background=background) for pool in busy}
-            for pool in busy:
-                if routes[pool]:
-                    serve(pool, pool.pool.name, partial(_among, routes[pool]))
-            for pool in busy:
-                for name in dict.fromkeys(n for route in routes[pool] for n in route.borrow):
+            queued = [
+                (pool, routes)
+                for pool in busy
+                if (routes := pool.queue.waiting_routes(background=background))
+            ]
+            for pool, routes in queued:
+                serve(pool, pool.pool.name, {route.name for route in routes})
+            for pool, routes in queued:
+                for name in dict.fromkeys([n for route in routes for n in route.borrow]):
                     if name in pools and name != pool.pool.name:
-                        serve(
-                            pool,
-                            name,
-                            partial(_among, [r for r in routes[pool] if name in r.borrow]),
-                        )
+                        serve(pool, name, {route.name for route in routes if name in route.borrow})
         rechecks = (
             b.recheck_at for name in spare for b in pools[name].usable if b.closed or not b.idle
         )
@@ -105,7 +103,7 @@ class Dispatch:
         waiting: PoolState,
         serving: PoolState,
         backends: list[Backend],
-        included: Callable[[Route], bool],
+        route_names: set[str],
         now: float,
     ) -> list[Backend]:
         """Start jobs of one pool on these open backends. Returns those that nobody wanted."""
@@ -115,7 +113,7 @@ class Dispatch:
         holds: list[Hold] = []
         awaited: set[Backend] = set()  # by requests that are still on time
         blocked = 0
-        while backends and blocked < _MOST_BLOCKED and (turn := queue.next_turn(included, now)):
+        while backends and blocked < _MOST_BLOCKED and (turn := queue.next_turn(route_names, now)):
             job = turn.job
             if limit := self.lag.bound() or _route_limit(job):
                 job.held_by(limit)
@@ -178,10 +176,6 @@ def _open(pool: PoolState, backends: list[Backend], now: float) -> list[Backend]
     if backends and not found and (bound := backends[0].closed):
         pool.stopped_by(bound)
     return found
-
-
-def _among(routes: list[Route], route: Route) -> bool:
-    return any(route is other for other in routes)
 
 
 def _eligible(turn: Turn, backends: list[Backend], *, borrowing: bool) -> list[Backend]:

@@ -14,12 +14,10 @@ from admission.backend import Backend
 from admission.claim import Claim
 from admission.evidence import SIZE_MARGIN
 from admission.pacing import AIM
-from admission.projection import NOTHING, Burden, Outlook, outlook_of
+from admission.projection import KV_SIGMAS, NOTHING, Burden, Outlook, outlook_of
 from admission.request import Bound, Gate
 
-# The projected peak is the expected KV use plus this many standard deviations, and must fit in this
-# part of the cache. The rest covers errors that all estimates share.
-_KV_SIGMAS = 2.5
+# The projected peak must fit in this part of the cache. The rest covers errors common to estimates.
 _KV_USABLE = 0.96
 # A prompt may be expected to spoil this many running answers. Most spoil far fewer, so that 2% or
 # less miss in all. To save itself in a pool with room, it may cost one other its target.
@@ -126,9 +124,7 @@ def kv_peak_tokens(
     expected += newcomer.kv_tokens
     if newcomer_shared_tokens:
         expected -= newcomer.sequences * (newcomer_shared_tokens / newcomer.sequences[0])
-    return float(
-        (expected + _KV_SIGMAS * np.sqrt(running.kv_variance + newcomer.kv_variance)).max()
-    )
+    return float((expected + KV_SIGMAS * np.sqrt(running.kv_variance + newcomer.kv_variance)).max())
 
 
 def _stricter(first_s: float | None, second_s: float | None) -> float | None:
@@ -175,7 +171,7 @@ def _peak(backend: Backend, claim: Claim, room: float, tpot_s: float | None) -> 
     step_limit_s = math.inf if tpot_s is None else room * AIM * tpot_s
 
     # Far from the limits, assuming that every answer is long saves the projection.
-    most_tokens = 1.25 * (max(backend.reserved_tokens, backend.kv_tokens) + claim.reserved_tokens)
+    most_tokens = 1.25 * (backend.kv_ceiling_tokens() + claim.reserved_tokens)
     sequences = backend.sequences + claim.sequences + foreign_sequences
     longest_step_s = speed.step_s(sequences, most_tokens + foreign_tokens)
     if most_tokens <= kv_limit and longest_step_s <= step_limit_s:

@@ -131,6 +131,10 @@ def place(
     job: Job, backends: list[Backend], pool: PoolState, random: Random, now: float
 ) -> tuple[Backend, Claim] | Bound:
     """The best of these open backends that can take the job, or what stopped it on the best one."""
+    standing = [backend.refusals.get(job) for backend in backends]
+    if standing[0] and all(refusal and now < refusal[1] for refusal in standing):
+        return standing[0][0]
+
     ticket = job.ticket
     guest = job.route.background or pool.pool.name != job.pool
     host_tpot_s = None

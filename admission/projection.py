@@ -13,6 +13,8 @@ import numpy as np
 from admission.claim import Claim
 from admission.lengths import STRETCH_ENDS, STRETCH_STARTS, Floats, OutputLengths
 
+# The projected peak of KV use is the expected use plus this many standard deviations.
+KV_SIGMAS = 2.5
 # The standard deviation of one prompt's size estimate, as a part of it.
 _SIZE_ERROR = 0.06
 

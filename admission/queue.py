@@ -7,7 +7,6 @@ last of these stand in one line, so finding the next never looks at more than th
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -201,10 +200,10 @@ class PoolQueue:
 
     # One round of dispatch: ask for turns, pass over those that cannot start, then end the round.
 
-    def next_turn(self, included: Callable[[Route], bool], now: float) -> Turn | None:
+    def next_turn(self, route_names: set[str], now: float) -> Turn | None:
         best: tuple[tuple[Any, ...], Turn] | None = None
-        for queue in self.routes.values():
-            if not queue.jobs or queue in self._passed_routes or not included(queue.route):
+        for name, queue in self.routes.items():
+            if not queue.jobs or queue in self._passed_routes or name not in route_names:
                 continue
             line = _first_line(queue)
             head = line.jobs.top() if line else None
