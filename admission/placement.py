@@ -218,7 +218,7 @@ def _in_the_way(
     demands = [pool.demands[route.name] for route in hurried if route.name in pool.demands]
     active = any(now - demand.last_at < _QUIET_S for demand in demands)
     if terms.guest:
-        wanted = math.ceil(pool.saturated_replicas(now)) if active else int(len(pool.usable) > 1)
+        wanted = math.ceil(pool.fleet_replicas(now)) if active else int(len(pool.usable) > 1)
     else:
         wanted = int(active and len(pool.usable) > 1)
     clear = 0

@@ -38,6 +38,7 @@ class PoolState:
         self.hosts: list[Route] = []  # the routes that guests must not harm
         self.queue = PoolQueue()
         self.demands: dict[str, Demand] = {}
+        self.peer_demand_replicas = 0.0  # what the other gateways last reported
         self.bound: Bound | None = None  # what last stopped the whole queue
         self.held_back = {gate: Rate(10.0, now) for gate in Gate}
         self._models: frozenset[str] | None = None
@@ -109,8 +110,12 @@ class PoolState:
             self._replicas = now, max(replicas, held)
         return self._replicas[1]
 
+    def fleet_replicas(self, now: float) -> float:
+        """`saturated_replicas` for all the gateways that share the pool."""
+        return self.saturated_replicas(now) + self.peer_demand_replicas / _SERVED_AT_SLO_CAPACITY
+
     def full(self, now: float) -> bool:
-        return self.saturated_replicas(now) > _FULL * len(self.usable)
+        return self.fleet_replicas(now) > _FULL * len(self.usable)
 
     def _held_by_hosts(self, backend: Backend) -> float:
         """The part of a backend that this pool's own foreground requests hold."""

@@ -191,6 +191,9 @@ class Sharing:
         return demands
 
     def _enforce(self) -> None:
+        demands = [peer.demand_replicas for peer in self.live_peers.values()]
+        for name, pool in self._controller.pools.items():
+            pool.peer_demand_replicas = sum(demand.get(name, 0.0) for demand in demands)
         for name, backend in self._controller.backends.items():
             part = self.rebalancer.parts.get(name, NOTHING)
             loads = [peer.loads[name] for peer in self.peers.values() if name in peer.loads]

@@ -135,3 +135,17 @@ def test_out_of_contact_concurrency_is_divided():
     gateways = Gateways(max_concurrency=9)
     gateways.run(ROUND_S, in_contact=False)
     assert [gateways.accepted(gateway, 9) for gateway in range(3)] == [3, 3, 3]
+
+
+def test_a_pool_is_full_by_the_demand_of_all_gateways_together():
+    gateways = Gateways()
+    pools = [controller.pools["main"] for controller, _ in gateways.members]
+    for _ in range(round(20 / ROUND_S)):
+        for gateway in range(3):
+            gateways.submit(gateway, prompt_tokens=3000)
+        gateways.run(ROUND_S)
+    for controller, _ in gateways.members:
+        controller.backends["b"].kv_capacity = None  # judge by arrivals, and not by what is held
+    gateways.run(1)
+    assert all(pool.saturated_replicas(gateways.now) < 0.6 for pool in pools)
+    assert all(pool.full(gateways.now) for pool in pools)
