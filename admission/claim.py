@@ -14,6 +14,10 @@ from admission.route import RouteState
 if TYPE_CHECKING:
     from admission.backend import Backend
 
+# A share is normally earned before it is spent. A request that has used up this part of its
+# patience may spend it first, however large, and leave the debt.
+_INSISTS_AFTER = 0.25
+
 
 class Needs(NamedTuple):
     """Which of a pool's backends can serve a request."""
@@ -57,6 +61,10 @@ class Job:
             if counts is not None:
                 counts.running += change
                 counts.waiting -= change
+
+    def may_insist(self, now: float) -> bool:
+        """Whether it has waited long enough to take its turn on credit, and to hold a backend."""
+        return now - self.ticket.arrived_at >= _INSISTS_AFTER * self.patience_s
 
     def past_halfway(self, now: float) -> bool:
         """To the moment when it turns late or, once it is late, to its timeout."""

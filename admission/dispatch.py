@@ -12,7 +12,7 @@ from admission.claim import Claim, Job
 from admission.lag import LagGate
 from admission.policy import Order
 from admission.pool import PoolState
-from admission.queue import IMPATIENT, Turn
+from admission.queue import Turn
 from admission.request import Bound, Gate
 
 # A round gives up after this many blocked turns, so that it never walks the whole queue.
@@ -31,7 +31,7 @@ class Hold(NamedTuple):
             return False
         if job.route.priority > other.job.route.priority and not other.owed:
             return True
-        if self.turn.earned and now - job.ticket.arrived_at >= IMPATIENT * job.patience_s:
+        if self.turn.earned and job.may_insist(now):
             if job.holding_since is None:
                 job.holding_since = now
             return True

@@ -18,9 +18,6 @@ from admission.policy import Order, Route
 # The part of a route's GPU time that goes to its oldest request, so that large ones start too.
 _OLDEST_SHARE = 0.05
 _LARGE = 1.5  # times the cost of the next in line; estimates of equal prompts differ by less
-# A share is normally earned before it is spent. A request that has used up this part of its
-# patience may spend it first, however large, and leave the debt.
-IMPATIENT = 0.25
 _MOST_CREDIT_S = 5.0
 # A tenant below its share saves up no more than this much GPU time, so its bursts go first.
 _BURST_S = 1.0
@@ -212,7 +209,7 @@ class PoolQueue:
             job: Job = head[-1]
             cost_s = job.cost_s if line.key.home is None else job.home_cost_s
             oldest = next(iter(queue.jobs))
-            impatient = now - oldest.ticket.arrived_at >= IMPATIENT * oldest.patience_s
+            impatient = oldest.may_insist(now)
             owed = queue.credit_s > 0 and (impatient or queue.credit_s >= cost_s)
             account = line.key.account
             rank = (not owed, -queue.route.priority, account.served_s, line.key.late, cost_s)
