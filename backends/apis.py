@@ -1,4 +1,4 @@
-"""The client APIs that reach a backend. The list is exact, as any other would escape the ledger."""
+"""The paths of the client port. The list is exact, as any other API would escape the ledger."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -35,7 +35,13 @@ class Api:
         return self.work is not Work.NONE
 
 
-# All are POST. The gateway answers /v1/models, /health and /ready itself.
+# The gateway answers these itself.
+HEALTH_PATH = "/health"
+READY_PATH = "/ready"
+MODELS_PATH = "/v1/models"
+OWN_PATHS = (HEALTH_PATH, READY_PATH, MODELS_PATH)
+
+# All are POST.
 APIS: dict[str, Api] = {
     api.path: api
     for api in (

@@ -19,13 +19,14 @@ from backends.sizing.errors import TokenizerError
 from backends.sizing.sizer import Sizer
 from backends.sizing.tokenizer import Tokenizer, load_tokenizers
 from gateway.admin.app import admin_app
+from gateway.admin.server import AdminServer
 from gateway.config.settings import Settings
 from gateway.dispatcher import Dispatcher
 from gateway.front import Front
 from gateway.listener import Listener, StartError, raise_open_file_limit
 from gateway.recording import Recorder
 from gateway.reload import Reloader
-from gateway.server import AdminServer, ClientServer
+from gateway.server import ClientServer
 from gateway.services import Services
 from gateway.telemetry.hub import Telemetry
 from gateway.telemetry.logs import configure_logging
@@ -48,7 +49,7 @@ class Gateway:
         self.admin_url = ""
         self.controller = Controller(settings.policy)
         self.telemetry = Telemetry(self.controller, settings.logging.access)
-        self.dispatcher = Dispatcher(self.controller, self.telemetry.lag)
+        self.dispatcher = Dispatcher(self.controller)
         self.fleet = Fleet(self.controller, self.dispatcher.wake, self._on_eject)
         self.sizer = Sizer()
         self.services = Services(

@@ -1,9 +1,10 @@
 """The client port's routes. The list is exact: vLLM has others that would escape admission."""
 
 from admission.request import Outcome
-from backends.apis import APIS, Api, Dialect, listed_api
+from backends.apis import APIS, MODELS_PATH, OWN_PATHS, READY_PATH, Api, Dialect, listed_api
 from backends.errors import Refusal
 from backends.upstream import Headers
+from gateway.client import Client
 from gateway.headers import (
     allows_origin,
     as_text,
@@ -12,17 +13,12 @@ from gateway.headers import (
     refusal_headers,
     request_id_from,
 )
-from gateway.models import MODELS, list_models
+from gateway.models import list_models
 from gateway.refusals import refusal_for
 from gateway.relay import Relay
 from gateway.responder import Responder
-from gateway.server import Client
 from gateway.services import Services
 from gateway.tenants import Unauthorized
-
-HEALTH = "/health"
-READY = "/ready"
-OWN_PATHS = (HEALTH, READY, MODELS)
 
 
 class Front:
@@ -44,7 +40,7 @@ class Front:
             await self._answer(responder, api, headers)
         except Refusal as refusal:
             responder.refuse(refusal)
-            if client.path != READY:
+            if client.path != READY_PATH:
                 self._record(refusal, request_id, client.address, client.path)
 
     def on_http_refusal(self, refusal: Refusal, address: str | None) -> Headers:
@@ -71,11 +67,11 @@ class Front:
         elif api is not None or client.method not in ("GET", "HEAD"):
             responder.headers.append((b"allow", method.encode()))
             raise Refusal(Outcome.BAD_REQUEST, f"This path takes only {method}.", 405)
-        elif client.path == MODELS:
+        elif client.path == MODELS_PATH:
             responder.json(200, await self._models(headers))
-        elif client.path == READY and self._services.stopping:
+        elif client.path == READY_PATH and self._services.stopping:
             raise refusal_for(Outcome.SHUTTING_DOWN)
-        elif client.path == READY and not self._services.started.is_set():
+        elif client.path == READY_PATH and not self._services.started.is_set():
             raise refusal_for(Outcome.NO_BACKEND, message="The backends are still being probed.")
         else:
             responder.json(200, b'{"status":"ok"}')

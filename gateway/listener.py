@@ -7,7 +7,7 @@ import logging
 import resource
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gateway.config.settings import Address, Tls
 
@@ -59,6 +59,16 @@ class Listener:
         while self._servers:
             self._servers.pop().close()
         self._socket.close()
+
+
+async def hang_up(transports: Iterable[asyncio.Transport]) -> None:
+    """Close connections now, even those whose clients have stopped reading."""
+    for transport in transports:
+        if transport.get_write_buffer_size():
+            transport.abort()
+        else:
+            transport.close()
+    await asyncio.sleep(0)  # for their protocols to hear of it
 
 
 def raise_open_file_limit() -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from backends.apis import MODELS_PATH
 from backends.monitor import FETCH_TIMEOUT_S
 from backends.scrape import read_models
 from backends.upstream import Upstream, UpstreamError
 from gateway.services import Services
 
-MODELS = "/v1/models"
 _BLANK_CARD = {"object": "model", "created": 0, "owned_by": "weir"}
 
 _Cards = dict[str, dict[str, Any]]
@@ -53,7 +53,7 @@ async def _ask(upstream: Upstream, authorization: str) -> _Cards:
     """The answer is for this client alone, so it is not kept."""
     headers = {"authorization": authorization}
     try:
-        reply = await upstream.fetch("GET", MODELS, headers=headers, timeout_s=FETCH_TIMEOUT_S)
+        reply = await upstream.fetch("GET", MODELS_PATH, headers=headers, timeout_s=FETCH_TIMEOUT_S)
     except UpstreamError:
         return {}
     models = read_models(reply.body) if reply.status == 200 else None

@@ -111,7 +111,7 @@ class Relay:
         services = self._services
         # The parser has checked the number, but allows it more leading zeros than int() does.
         announced_bytes = int(self._headers.get("content-length", "").lstrip("0") or 0)
-        services.uploads.check(announced_bytes)
+        services.uploads.check(announced_bytes, announced_bytes)
         self._check_queue_room(announced_bytes)
         raw = await services.uploads.read(self._client)
         self._upload_bytes = len(raw)
@@ -136,7 +136,7 @@ class Relay:
         services.tenants.annotate(body.request, self._tenant, self._headers)
         ticket = services.controller.submit(body.request, time.monotonic())
         self._ticket = self._responder.ticket = ticket
-        self._release_upload()  # from here on the body counts against the queue's bound
+        self._count_body(0)  # while it waits, it counts against the queue's bound
         keep_alive_s = services.settings.sse_keep_alive_s
         if keep_alive_s and body.stream and ticket.outcome is None:
             self._responder.keep_alive(keep_alive_s, self._output_at)
@@ -165,6 +165,7 @@ class Relay:
             key = [field for field in self._client.headers if field[0] == b"authorization"]
             services.sizer.sample(body, services.fleet.upstream(backend), key, self._sender)
             body.release()
+            self._count_body(0)
             if not (metered or body.wants_usage):
                 body.features = None  # kilobytes of text, kept only to be compared with usage
 
@@ -172,6 +173,7 @@ class Relay:
         reader = StreamReader(dialect, ticket.request.sequences, metered and not body.wants_usage)
         attempt = Attempt(services, self._responder, ticket, backend, reader, dialect, on_commit)
         self._attempt = attempt
+        self._count_body(len(body.raw))  # kept until the commit, for a retry
         if not self._tries:
             services.retry_budget.note_request(time.monotonic())
         self._tries += 1
@@ -249,7 +251,7 @@ class Relay:
         if attempt is not None:
             attempt.close()
         self._responder.stop_keep_alive()
-        self._release_upload()
+        self._count_body(0)
         request = (
             self._request_id,
             self._client.status or CLIENT_LEFT,
@@ -266,9 +268,10 @@ class Relay:
             services.dispatcher.wake()
         services.telemetry.record(ticket, *request, self._last_failure)
 
-    def _release_upload(self) -> None:
-        self._services.uploads.release(self._upload_bytes)
-        self._upload_bytes = 0
+    def _count_body(self, body_bytes: int) -> None:
+        """Say how much of the room for uploads this request takes from now on."""
+        self._services.uploads.held_bytes += body_bytes - self._upload_bytes
+        self._upload_bytes = body_bytes
 
     async def _call_unleased(self, body: Body) -> Outcome:
         """Pass on a call that needs no GPU. It has no ticket, and no queue to wait in."""

@@ -8,9 +8,9 @@ from admission.request import Outcome, Ticket
 from backends.apis import Dialect
 from backends.errors import Refusal, error_body, error_event, message_in
 from backends.upstream import Headers
+from gateway.client import Client
 from gateway.dispatcher import TIMER_RESOLUTION_S
 from gateway.headers import for_client, json_headers, refusal_headers
-from gateway.server import Client
 
 KEEP_ALIVE = b": keep-alive\n\n"
 _NO_BUFFERING = (b"x-accel-buffering", b"no")  # or nginx in front would hold the events back

@@ -1,67 +1,71 @@
 """Reads request bodies, within limits on each one's size and time and on all of them together."""
 
 import asyncio
+import time
 
 from admission.request import Outcome
 from backends.errors import Refusal
 from capacity.units import format_bytes, format_duration
+from gateway.client import Client
 from gateway.config.settings import Settings
+from gateway.dispatcher import TIMER_RESOLUTION_S
 from gateway.refusals import refusal_for
-from gateway.server import Client
 
 # Bodies up to this size are never refused for want of room, so large ones cannot shut them out.
 # Each connection may buffer as much in any case.
 SMALL_BODY_BYTES = 64 * 1024
+# From this size CPython joins bytes without the interpreter lock, so a thread can do the copy.
+THREAD_JOIN_BYTES = 2**20
 
 
 class Uploads:
-    """Room is taken as bytes arrive, so a length that is only announced holds none."""
+    """Counts the bodies that are in memory and not in the queue, which has a bound of its own.
+
+    Room is taken as bytes arrive, so a length that is only announced holds none.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.held_bytes = 0
 
-    def check(self, announced_bytes: int) -> None:
-        """Refuse, before any of it is read, a body that cannot be taken."""
-        self._check(announced_bytes, announced_bytes)
-
-    async def read(self, client: Client) -> bytes:
-        """The body holds its room until `release`. Raises Refusal."""
-        parts: list[bytes] = []
-        size = 0
-        deadline = asyncio.get_running_loop().time() + self.settings.timeouts.upload_s
-        try:
-            while True:
-                part = client.take_body()
-                self._check(size + len(part), len(part))
-                parts.append(part)
-                size += len(part)
-                self.held_bytes += len(part)
-                if not client.more_body:
-                    return b"".join(parts)
-                await self._wait(client, deadline)
-        except BaseException:
-            self.release(size)
-            parts.clear()  # the traceback would keep them for as long as the error lives
-            raise
-
-    def release(self, body_bytes: int) -> None:
-        self.held_bytes -= body_bytes
-
-    async def _wait(self, client: Client, deadline: float) -> None:
-        try:
-            async with asyncio.timeout_at(deadline):
-                await client.wait_for_body()
-        except TimeoutError:
-            limit = format_duration(self.settings.timeouts.upload_s)
-            message = f"The request's body did not arrive within {limit}."
-            raise Refusal(Outcome.BAD_REQUEST, message, 408) from None
-
-    def _check(self, body_bytes: int, more_bytes: int) -> None:
+    def check(self, body_bytes: int, unread_bytes: int) -> None:
+        """Refuse a body that is too large, or whose unread part has no room."""
         limits = self.settings.limits
         if body_bytes > limits.max_body_bytes:
             limit = format_bytes(limits.max_body_bytes)
             raise Refusal(Outcome.TOO_LARGE, f"The request's body is over the limit of {limit}.")
-        if body_bytes > SMALL_BODY_BYTES and self.held_bytes + more_bytes > limits.max_upload_bytes:
-            message = "The gateway is reading too many large requests at once."
+        is_full = self.held_bytes + unread_bytes > limits.max_upload_bytes
+        if is_full and body_bytes > SMALL_BODY_BYTES:
+            message = "The gateway is holding too many large requests at once."
             raise refusal_for(Outcome.OVERLOADED, message=message)
+
+    async def read(self, client: Client) -> bytes:
+        """The caller takes over the body's room, and gives it back. Raises Refusal."""
+        parts: list[bytes] = []
+        size = 0
+        deadline = time.monotonic() + self.settings.timeouts.upload_s
+        try:
+            while True:
+                part = client.take_body()
+                self.check(size + len(part), len(part))
+                parts.append(part)
+                size += len(part)
+                self.held_bytes += len(part)
+                if not client.more_body:
+                    break
+                await client.wait_for_body(self._time_left_s(deadline) + TIMER_RESOLUTION_S)
+            if size >= THREAD_JOIN_BYTES:
+                return await asyncio.to_thread(b"".join, tuple(parts))
+            return b"".join(parts)
+        except BaseException:
+            self.held_bytes -= size
+            parts.clear()  # the traceback would keep them for as long as the error lives
+            raise
+
+    def _time_left_s(self, deadline: float) -> float:
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            limit = format_duration(self.settings.timeouts.upload_s)
+            message = f"The request's body did not arrive within {limit}."
+            raise Refusal(Outcome.BAD_REQUEST, message, 408)
+        return left_s

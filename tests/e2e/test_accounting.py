@@ -39,6 +39,7 @@ async def test_a_thousand_aborts_at_every_stage_leave_the_ledger_empty(stage):
     s = await stage(pool="max_num_seqs: 20")
     rng = random.Random(1)
     request = request_bytes(chat(stream=True))
+    body_bytes = len(request.split(b"\n")[-1])
     for round_number in range(25):
         running = [await s.connect(request) for _ in range(20)]
         calls = [await s.next() for _ in running]
@@ -51,7 +52,7 @@ async def test_a_thousand_aborts_at_every_stage_leave_the_ledger_empty(stage):
                 waiting(s.gateway) == 10
                 and sum(bool(client.body) for client in running) == 10
                 and s.gateway.services.uploads.held_bytes
-                == 10 * len(request.split(b"\n")[-1][:-10])
+                == 10 * (body_bytes - 10) + 10 * body_bytes  # half read, and not yet answered
             ),
             interval_s=0.001,
         )
@@ -175,7 +176,7 @@ async def test_an_ended_request_is_freed_at_once_whatever_its_outcome(stage):
         await wait_until(lambda: leaving.body)
         s.close()
         await s.outcomes(5)
-        await wait_until(lambda: not s.gateway._server.state.connections)
+        await wait_until(lambda: not s.gateway._server.connections)
         assert not [found for found in gc.get_objects() if type(found) in (Relay, Attempt, Body)]
     finally:
         gc.enable()
@@ -203,7 +204,7 @@ async def test_random_faults_on_both_sides_end_every_request_once(stage):
     for _ in range(10):
         await asyncio.gather(*(ask(rng.choice([None, rng.randrange(12)])) for _ in range(20)))
     s.close()
-    await wait_until(lambda: not s.gateway._server.state.tasks)
+    await wait_until(lambda: not s.gateway._server.tasks)
     assert {"completed", "cancelled", "backend_failed"} <= (await s.outcomes(100)).keys()
     await assert_ledger_is_empty(s, 12)
 

@@ -10,7 +10,7 @@ import trustme
 
 from backends.apis import APIS
 from tests.harness import chat, wait_until
-from tests.scripted import request_bytes
+from tests.scripted import request_bytes, token
 
 POST = b"POST /v1/chat/completions HTTP/1.1\r\nhost: weir\r\n"
 MIB = 2**20
@@ -246,6 +246,18 @@ async def test_large_uploads_share_a_bound_that_small_requests_do_not_feel(stage
     assert await first.reply() == 200
 
 
+async def test_a_started_request_holds_its_room_for_uploads_until_its_answer_commits(stage):
+    s = await stage("limits: {max_body_bytes: 200KiB, max_upload_bytes: 200KiB}")
+    request = request_bytes(chat("x" * 150_000, stream=True))
+    first = await s.connect(request)
+    call = await s.next()
+    assert await refusal(await s.connect(request)) == (429, "overloaded")
+    call.begin(token())
+    await wait_until(lambda: first.body)
+    await s.connect(request)
+    assert (await s.next()).body == call.body
+
+
 async def test_a_full_gateway_refuses_large_bodies_before_it_reads_them(stage):
     s = await stage("limits: {max_queued: 1}", pool="max_num_seqs: 1")
     await s.ask()
@@ -364,7 +376,7 @@ async def test_replies_do_not_pile_up_for_a_client_that_asks_and_never_reads(sta
     client = await s.connect()
     client.transport.pause_reading()
     client.transport.write(request_bytes(chat()) * 30)
-    (connection,) = await wait_until(lambda: s.gateway._server.state.connections)
+    (connection,) = await wait_until(lambda: s.gateway._server.connections)
     await wait_until(connection.transport.is_closing)
     client.transport.resume_reading()
     await wait_until(lambda: client.closed)

@@ -59,7 +59,7 @@ async def test_when_the_grace_runs_out_every_request_is_told(stage):
     (await s.next()).begin(token())
     whole, queued = await s.ask(), await s.ask()
     await s.next()
-    await wait_until(lambda: streaming.body and len(s.gateway._server.state.tasks) == 3)
+    await wait_until(lambda: streaming.body and len(s.gateway._server.tasks) == 3)
     await s.gateway.drain()
     await s.gateway.stop()
     assert [await client.reply() for client in (streaming, whole, queued)] == [200, 503, 503]

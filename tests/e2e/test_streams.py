@@ -194,7 +194,7 @@ async def test_a_slow_reader_holds_the_backend_back_and_loses_nothing(stage):
 
 
 async def test_a_client_that_stops_reading_loses_its_slot(stage):
-    s = await stage("timeouts: {stalled_reader: 100ms}")
+    s = await stage("timeouts: {stalled_client: 100ms}")
     client = await s.ask(stream=True)
     client.transport.pause_reading()
     call = await s.next()

@@ -1,0 +1,302 @@
+"""One client's HTTP/1.1 connection: it parses requests, and gives each in turn a task.
+
+httptools checks the syntax. Here are the limits: on the size of headers and the time to send them,
+on idleness, and on clients that stop reading.
+"""
+
+import asyncio
+import math
+import time
+from typing import TYPE_CHECKING, cast
+from urllib.parse import unquote
+
+import httptools
+
+from admission.request import Outcome
+from backends.apis import Dialect
+from backends.errors import Refusal, error_body
+from backends.upstream import Headers
+from gateway.client import Client
+from gateway.dispatcher import TIMER_RESOLUTION_S
+from gateway.headers import json_headers
+
+if TYPE_CHECKING:
+    from gateway.server import ClientServer
+
+# Closing on unread bytes resets the connection, and the client then loses the refusal that it has
+# not read yet. So the rest of a refused upload is discarded, for this long at most.
+LINGER_S = 10.0
+MAX_PIPELINED = 32  # requests waiting their turn on one connection
+MAX_UNTAKEN_BYTES = 64 * 1024  # of a body, before reading pauses; asyncio's own high-water mark
+
+
+class ClientConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, server: "ClientServer") -> None:
+        self.server = server
+        self.address: str | None = None
+        self.task: asyncio.Task[None] | None = None  # of the request that is being answered
+        self._answering: Client | None = None
+        self._parsing: Client | None = None  # whose body is arriving
+        self._pipelined: list[Client] = []
+        self._parser = self._new_parser()
+        self._target = b""
+        self._headers: Headers = []
+        self._in_head = False
+        self._framing_bytes = 0  # read since the parser last gave us a head or some body
+        self._discarding = False
+        self._reading_paused = False
+        self._read_by = math.inf
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._read_timer_at = math.inf
+        self._writing_paused = False
+        self._write_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._answering or self._in_head or self.transport.get_write_buffer_size())
+
+    # What the transport tells us.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        peer = transport.get_extra_info("peername")
+        self.address = peer[0] if peer else None
+        self.server.connections.add(self)
+        self._limit_reading(self.server.settings.timeouts.header_s)
+
+    def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            self._pause_reading()
+            self.read_more()
+            return
+        was_in_head = self._in_head
+        self._framing_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            invalid = Refusal(Outcome.BAD_REQUEST, "The request is not valid HTTP/1.1.")
+            self._refuse(cause if isinstance(cause, Refusal) else invalid)
+            return
+        if self._framing_bytes > self.server.settings.limits.max_header_bytes:
+            self._refuse(self._headers_too_large())
+        elif self._pipelined or (self._parsing and self._parsing.untaken_bytes > MAX_UNTAKEN_BYTES):
+            self._pause_reading()
+        elif self._in_head and not was_in_head and self._answering is None:
+            self._limit_reading(self.server.settings.timeouts.header_s)
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+        self._watch_writing()
+        if self._answering and self._answering.on_backpressure:
+            self._answering.on_backpressure(True)
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        if self._answering and self._answering.on_backpressure:
+            self._answering.on_backpressure(False)
+
+    def eof_received(self) -> None:
+        self._abandon()  # as vLLM does, we take a half-close to mean that the client has left
+        self._watch_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.server.connections.discard(self)
+        self._abandon()
+        for timer in (self._read_timer, self._write_timer):
+            if timer is not None:
+                timer.cancel()
+        del self._parser  # it refers back to us
+
+    # Parsing. The `on_` methods are the parser's callbacks.
+
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(self)
+        # What follows a request that says `connection: close` is ignored, and costs it no answer.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return parser
+
+    def _parse(self, data: bytes) -> bytes:
+        """Return what has to be parsed again."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 on every request, and the parser then skips the body.
+            # We decline, as a server may, by parsing the request again without the offer.
+            method = self._parser.get_method()
+            if method == b"CONNECT":
+                raise httptools.HttpParserError from None
+            version = self._parser.get_http_version().encode()
+            lines = [b"%b %b HTTP/%b" % (method, self._target, version)]
+            lines += [b"%b: %b" % field for field in self._headers if field[0] != b"upgrade"]
+            self._parser = self._new_parser()
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+        return b""
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        self._target = b""
+        self._headers = []
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._in_head:  # trailers are dropped
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        limit = self.server.settings.limits.max_header_bytes
+        if self._framing_bytes > limit:
+            fields_bytes = sum(len(name) + len(value) + 4 for name, value in self._headers)
+            if len(self._target) + fields_bytes > limit:
+                raise self._headers_too_large()
+        if self._parser.should_upgrade():
+            return
+        if len(self._pipelined) >= MAX_PIPELINED:
+            raise Refusal(
+                Outcome.BAD_REQUEST, "Too many requests were sent ahead of their replies."
+            )
+        self._in_head = False
+        self._framing_bytes = 0
+        self._read_by = math.inf
+        self._parsing = client = self._new_client()
+        if self._answering is None:
+            self._start(client)
+        else:
+            self._pipelined.append(client)
+
+    def _new_client(self) -> Client:
+        parser = self._parser
+        url = httptools.parse_url(self._target)
+        method, path = parser.get_method().decode(), unquote(url.path.decode("ascii"))
+        client = Client(self, method, path, url.query or b"", self._headers)
+        client.is_http_1_0 = parser.get_http_version() == "1.0"
+        client.keep_alive = parser.should_keep_alive() and not client.is_http_1_0
+        return client
+
+    def on_body(self, part: bytes) -> None:
+        self._framing_bytes = 0
+        if self._parsing is not None:
+            self._parsing.add_body(part)
+
+    def on_message_complete(self) -> None:
+        if self._parsing is not None:
+            self._parsing.end_body()
+            self._parsing = None
+
+    def _headers_too_large(self) -> Refusal:
+        limit = self.server.settings.limits.max_header_bytes
+        return Refusal(Outcome.TOO_LARGE, f"The request's headers exceed {limit} bytes.", 431)
+
+    # One request after another.
+
+    def _start(self, client: Client) -> None:
+        if self._writing_paused:
+            self._close()  # replies to a client that asks and does not read must not pile up
+            return
+        self._answering = client
+        self.task = self.server.loop.create_task(self.server.handler(client))
+
+    def finish(self, client: Client) -> None:
+        """Its reply has been written."""
+        self._answering = self.task = None
+        if client.more_body:
+            self._linger()
+        elif not client.keep_alive or self.transport.is_closing():
+            self._close()
+        elif self._pipelined:
+            self._start(self._pipelined.pop(0))
+            if not self._pipelined:
+                self.read_more()
+        else:
+            timeouts = self.server.settings.timeouts
+            self._limit_reading(timeouts.header_s if self._in_head else timeouts.idle_s)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """Answer what never became a request, or broke in the middle."""
+        mid_reply = self._answering is not None and self._answering.status != 0
+        self._abandon()
+        if mid_reply or self.transport.is_closing():
+            self.transport.abort()
+            return
+        headers = json_headers() + self.server.on_refusal(refusal, self.address)
+        unparsed = Client(self, "", "", b"", [])
+        unparsed.reply(refusal.status, headers, error_body(Dialect.OTHER, refusal))
+
+    def _abandon(self) -> None:
+        if self._answering is not None and self.task is not None:
+            self._answering.gone = True
+            self.task.cancel()
+        self._answering = self._parsing = self.task = None
+        self._pipelined.clear()
+
+    def _linger(self) -> None:
+        self._discarding = True
+        self._in_head = False
+        self._parsing = None
+        self.read_more()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self._limit_reading(LINGER_S)
+
+    def _close(self) -> None:
+        self._discarding = True
+        self._watch_writing()
+        self.transport.close()
+
+    # Clients that send too much, or too slowly.
+
+    def _pause_reading(self) -> None:
+        self._reading_paused = True
+        self.transport.pause_reading()
+
+    def read_more(self) -> None:
+        if self._reading_paused:
+            self._reading_paused = False
+            self.server.resume_in_turn(self.transport)
+
+    def _limit_reading(self, timeout_s: float) -> None:
+        """A timer that is too early is left alone, so most requests set and cancel none."""
+        self._read_by = time.monotonic() + timeout_s
+        if self._read_by < self._read_timer_at:
+            if self._read_timer is not None:
+                self._read_timer.cancel()
+            self._read_timer_at = self._read_by
+            delay_s = timeout_s + TIMER_RESOLUTION_S
+            self._read_timer = self.server.loop.call_later(delay_s, self._on_read_timer)
+
+    def _on_read_timer(self) -> None:
+        self._read_timer, self._read_timer_at = None, math.inf
+        left_s = self._read_by - time.monotonic()
+        if left_s > 0:
+            self._limit_reading(left_s)
+        elif self._in_head:
+            timeout_s = self.server.settings.timeouts.header_s
+            message = f"The request's headers did not arrive within {timeout_s:g} s."
+            self._refuse(Refusal(Outcome.BAD_REQUEST, message, 408))
+        else:
+            self._close()
+
+    # Clients that stop reading.
+
+    def _watch_writing(self) -> None:
+        """Drop the client unless it takes some of what is waiting for it in time."""
+        if self._write_timer is not None:
+            self._write_timer.cancel()
+        if unsent := self.transport.get_write_buffer_size():
+            timeout_s = self.server.settings.timeouts.stalled_client_s
+            self._write_timer = self.server.loop.call_later(timeout_s, self._on_write_timer, unsent)
+
+    def _on_write_timer(self, unsent_before: int) -> None:
+        if not (self._writing_paused or self.transport.is_closing()):
+            return
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._watch_writing()
+            return
+        if self._answering is not None:
+            self._answering.stalled = True
+        self.transport.abort()
