@@ -3,10 +3,12 @@
 import importlib
 import importlib.metadata
 import io
+import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 # Each is the function of that name in gateway/commands/NAME.py, and is listed under its heading.
 COMMANDS = {
@@ -23,6 +25,24 @@ COMMANDS = {
     "tune": ("Capacity", "Search for vLLM's best batch limits."),
     "plan": ("Capacity", "Work out the GPUs and replicas that a workload needs."),
 }
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_switches(super().get_params(ctx))
+
+
+def _with_bare_switches(params: list[Any]) -> list[Any]:
+    """Typer's help puts `<bool>` beside a switch, as if it took a value."""
+    for param in params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    return params
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,6 +66,7 @@ def _not_loaded() -> None:
 
 def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_Group,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,  # a traceback that shows variables would show keys
@@ -57,11 +78,14 @@ def build_app(arguments: list[str]) -> typer.Typer:
         function = _not_loaded
         if name == chosen:
             function = getattr(importlib.import_module(f"gateway.commands.{name}"), name)
-        app.command(name, short_help=summary, rich_help_panel=heading)(function)
+        app.command(name, cls=_Command, short_help=summary, rich_help_panel=heading)(function)
     return app
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name in any alphabet prints in any locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    build_app(sys.argv[1:])(prog_name="weir")
+    try:
+        build_app(sys.argv[1:])(prog_name="weir")
+    except KeyboardInterrupt:  # while the command was being imported; later ones are Typer's
+        raise SystemExit(128 + signal.SIGINT) from None

@@ -15,6 +15,7 @@ from capacity.prompts import chat_body, filler
 from capacity.replica.server import Replica
 from capacity.replica.settings import ReplicaSettings
 from capacity.workloads import Arrival, Group, Lengths, blend
+from gateway.config.policy import LONG_PROMPT_TOKENS, LONG_ROUTE, SHORT_ROUTE
 
 MODEL = "sim"
 # Small GPUs and short answers: the fleet is overloaded at a rate that costs a laptop little, and
@@ -86,14 +87,14 @@ class DemoFleet:
             for name, replicas in self.pools.items()
         }
         documents = {
-            "name": "long-document",
-            "match": {"min_prompt_tokens": 4096},
+            "name": LONG_ROUTE,
+            "match": {"min_prompt_tokens": LONG_PROMPT_TOKENS},
             "pool": "long",
             "slo": {"ttft": "4s", "tpot": "150ms"},
             "queue_timeout": "3s",
         }
         chat = {
-            "name": "short-chat",
+            "name": SHORT_ROUTE,
             "pool": "chat",
             "slo": {"ttft": "1s", "tpot": "80ms"},
             "queue_timeout": "700ms",

@@ -1,15 +1,16 @@
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gateway.commands.config_file import FileArgument, FileFlag, named_file
 from gateway.commands.errors import fail, load_or_fail
 from gateway.config.writer import policy_to_yaml
 
 
 def check(
-    file: Annotated[Path, typer.Argument(help="The configuration file.")],
+    file: FileArgument = None,
+    config: FileFlag = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     no_secrets: Annotated[
         bool,
@@ -20,6 +21,7 @@ def check(
     ] = False,
 ) -> None:
     """Validate a configuration file, without contacting any backend."""
+    file = named_file(file, config)
     settings = load_or_fail(file, offline=no_secrets)
     for warning in settings.warnings:
         print(f"warning: {warning}", file=sys.stderr)

@@ -11,8 +11,8 @@ import uvloop
 
 from gateway.app import Gateway, prepare_process
 from gateway.commands.errors import fail
-from gateway.config import ConfigError
 from gateway.config.load import flag_for, settings_from_mapping
+from gateway.config.problems import ConfigError
 from gateway.config.settings import DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN
 from gateway.demo import MODEL, DemoFleet, play
 from gateway.listener import StartError

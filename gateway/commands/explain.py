@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,10 +10,11 @@ from backends.sizing.errors import BadBody, TokenizerError
 from backends.sizing.sizer import Sizer
 from backends.sizing.tokenizer import load_tokenizers
 from capacity.units import parse_count
+from gateway.commands.config_file import FileArgument, FileFlag, named_file
 from gateway.commands.errors import fail, load_or_fail
-from gateway.config import Settings
 from gateway.config.document import decode_text
 from gateway.config.problems import no_such
+from gateway.config.settings import Settings
 from gateway.explanation import as_text, explain_request
 from gateway.tenants import Tenants, Unauthorized
 
@@ -40,21 +40,28 @@ def _count_option(text: str) -> Any:
 
 
 def explain(
-    file: Annotated[Path | None, typer.Argument(help="The configuration file.")] = None,
-    config: Annotated[
-        Path | None, typer.Option("--config", "-c", metavar="FILE", help="The same, as a flag.")
-    ] = None,
+    file: FileArgument = None,
+    config: FileFlag = None,
     request: Annotated[
         str | None, typer.Option(metavar="FILE", help="A request's JSON body, or - for stdin.")
     ] = None,
     prompt_tokens: Annotated[int | None, _count_option("The prompt's size.")] = None,
     max_tokens: Annotated[int | None, _count_option("The output that it asks for.")] = None,
     cached_tokens: Annotated[int | None, _count_option("Take this much to be cached.")] = None,
-    model: Annotated[str | None, typer.Option(help="The model or alias that it names.")] = None,
-    path: Annotated[str | None, typer.Option(help="The API. Default: the body's, or chat.")] = None,
-    tenant: Annotated[str | None, typer.Option(help="The tenant that sends it.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="NAME", help="The model or alias that it names."),
+    ] = None,
+    path: Annotated[
+        str | None,
+        typer.Option("--path", metavar="PATH", help="The API. Default: the body's, or chat."),
+    ] = None,
+    tenant: Annotated[
+        str | None, typer.Option("--tenant", metavar="NAME", help="The tenant that sends it.")
+    ] = None,
     header: Annotated[
-        list[str] | None, typer.Option("--header", "-H", help="'Name: value'. May be repeated.")
+        list[str] | None,
+        typer.Option("--header", "-H", metavar="HEADER", help="'Name: value'. May be repeated."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -62,10 +69,7 @@ def explain(
 
     For example: weir explain weir.yaml --prompt-tokens 8k --tenant search
     """
-    source = file or config
-    if source is None or (file and config):
-        fail("Name one configuration file, as in: weir explain weir.yaml --request body.json")
-    settings = load_or_fail(source, offline=True)
+    settings = load_or_fail(named_file(file, config), offline=True)
     if path is not None and path not in (paths := [*APIS, *settings.extra_paths]):
         fail(f"--path: {no_such('path', path, paths)}")
 

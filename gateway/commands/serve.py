@@ -6,9 +6,10 @@ import typer
 
 from gateway import app
 from gateway.commands.errors import fail
-from gateway.config import ConfigError, Settings
 from gateway.config.flags import TOP_LEVEL, settings_from_flags
 from gateway.config.load import flag_for, load_settings
+from gateway.config.problems import ConfigError
+from gateway.config.settings import Settings
 from gateway.listener import StartError
 
 _BACKEND_KEY_VARIABLE = "WEIR_BACKEND_API_KEY"
@@ -53,7 +54,7 @@ def serve(
     long_backend: Annotated[
         list[str] | None, _option(_LONG, "URL", "A replica for long prompts. Repeat it for more.")
     ] = None,
-    long_prompt_tokens: Annotated[
+    long_threshold: Annotated[
         str | None, _option(_LONG, "N", "A prompt is long from this size. Default: 4096.")
     ] = None,
     long_ttft: Annotated[
@@ -84,12 +85,22 @@ def serve(
 
     For example: weir serve --backend http://127.0.0.1:8000 --ttft 400ms --tpot 40ms
     """
-    flags = {name: value for name, value in context.params.items() if value}
+    flags = _given(context.params)
     flags.pop("config", None)
     try:
         app.serve(_settings(config, flags), config)
     except (ConfigError, StartError) as error:
         fail(error)
+
+
+def _given(params: dict[str, Any]) -> dict[str, Any]:
+    """An empty value is refused: `--redis "$UNSET"` must not quietly mean no Redis."""
+    flags = {name: value for name, value in params.items() if value not in (None, (), [])}
+    for name, value in flags.items():
+        values = value if isinstance(value, list | tuple) else [value]
+        if "" in values:
+            fail(f"{flag_for(name)}: is empty; was it given a variable that is not set?")
+    return flags
 
 
 def _settings(config: Path | None, flags: dict[str, Any]) -> Settings:

@@ -4,7 +4,7 @@ Every scalar stays a string, and the setting that takes it gives it a type. So a
 `no`, a key may be `0123`, and a quoted number is a number.
 """
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -46,14 +46,7 @@ def decode(raw: bytes, report: Report) -> str:
 
 def decode_text(raw: bytes) -> str:
     """Whatever an editor or a shell on any system wrote, with its line ends made `\\n`."""
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif raw[:2].count(0) == 1:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+    encoding = json.detect_encoding(raw)  # YAML tells its encodings apart just as JSON does
     return re.sub("\r+\n|\r", "\n", raw.decode(encoding))
 
 

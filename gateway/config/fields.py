@@ -19,6 +19,7 @@ from gateway.config.settings import Address, LogFormat, LogLevel
 
 T = TypeVar("T")
 
+FORMAT_VERSION = 1
 MAX_DURATION_S = 30 * 86400.0
 MAX_PRIORITY = 1_000_000  # leaves room within the 32 bits that vLLM takes
 TRUE_WORDS = ("true", "yes", "on", "1")
@@ -104,9 +105,9 @@ def _weight(text: str) -> float:
 
 
 def _version(text: str) -> int:
-    if text.removeprefix("v") not in ("1", "1.0"):
-        raise ValueError("this release of Weir reads version 1 only")
-    return 1
+    if text.removeprefix("v").removesuffix(".0") != str(FORMAT_VERSION):
+        raise ValueError(f"this release of Weir reads version {FORMAT_VERSION} only")
+    return FORMAT_VERSION
 
 
 def _text(text: str) -> str:
@@ -174,7 +175,7 @@ RouteName = Annotated[str, _kind(_route_name, _TEXT)]
 HeaderName = Annotated[str, _kind(_header_name, {"type": "string"})]
 HeaderValue = Annotated[str, _kind(_text, {"type": ["string", "number", "boolean"]})]
 Flag = Annotated[bool, _kind(_flag, {"anyOf": [{"type": "boolean"}, _VARIABLE]})]
-Version = Annotated[int, _kind(_version, {"enum": [1, "1"]})]
+Version = Annotated[int, _kind(_version, {"enum": [FORMAT_VERSION, str(FORMAT_VERSION)]})]
 
 Wait = Annotated[float, _kind(_wait, _QUANTITY)]
 Timeout = Annotated[float, _kind(_positive(_wait), _QUANTITY)]

@@ -227,7 +227,7 @@ class TimeoutsSection(Section):
     """For silence in the middle of a stream."""
     response: f.Timeout = _TIMEOUTS.response_s
     """For the whole of an answer that does not stream."""
-    stalled_reader: f.Timeout = _TIMEOUTS.stalled_reader_s
+    stalled_client: f.Timeout = _TIMEOUTS.stalled_client_s
     """For a client that has stopped reading its answer."""
 
 
@@ -285,7 +285,7 @@ class AutoscalingSection(Section):
 class ConfigFile(Section):
     required = ("pools",)
 
-    version: f.Version = 1
+    version: f.Version = 1  # not the latest: a file that names none must keep its meaning
     """The version of this file's format."""
     listen: f.Listen = s.DEFAULT_LISTEN
     """The address for clients. A port alone means loopback."""

@@ -9,7 +9,6 @@ from admission.policy import (
     BACKGROUND_MAX_BACKEND_SHARE,
     BACKGROUND_QUEUE_TIMEOUT_S,
     DEFAULT_MIN_SHARE,
-    DEFAULT_QUEUE_TIMEOUT_S,
     Bounds,
     Match,
     Policy,
@@ -23,6 +22,10 @@ from gateway.config.addresses import backend_endpoint, local_form
 from gateway.config.model import ConfigFile, MatchSection, PoolSection, RouteSection
 from gateway.config.problems import Report, Where, no_such, spell
 
+# What is assumed when no routes are given.
+ONLY_ROUTE = "default"
+SHORT_ROUTE = "short-chat"
+LONG_ROUTE = "long-document"
 LONG_POOL = "long"
 LONG_PROMPT_TOKENS = 4096  # two steps of vLLM's smallest default token budget
 _SHARE_SLACK = 1e-6  # lets shares such as 0.1 + 0.2 + 0.7 add up to 1
@@ -52,6 +55,20 @@ def build_policy(file: ConfigFile, report: Report) -> Policy:
 def given(values: Iterable[str | None] | None) -> tuple[str, ...]:
     """A list's values in order, without holes or repeats."""
     return tuple(dict.fromkeys(value for value in values or () if value is not None))
+
+
+def route_defaults(background: bool) -> Route:
+    """A route on which nothing else is set."""
+    route = Route(name="", pools={})
+    if not background:
+        return route
+    return replace(
+        route,
+        background=True,
+        queue_timeout_s=BACKGROUND_QUEUE_TIMEOUT_S,
+        min_share=0.0,
+        max_backend_share=BACKGROUND_MAX_BACKEND_SHARE,
+    )
 
 
 def _pool(name: str, section: PoolSection, report: Report) -> Pool:
@@ -113,11 +130,11 @@ def _default_routes(pools: Mapping[str, PoolSection], report: Report) -> list[Ro
         [short] = pools.keys() - {LONG_POOL}
         long_prompts = MatchSection.model_construct(min_prompt_tokens=LONG_PROMPT_TOKENS)
         return [
-            route(name="long-document", match=long_prompts, pool=LONG_POOL),
-            route(name="short-chat", pool=short, borrow=[LONG_POOL]),
+            route(name=LONG_ROUTE, match=long_prompts, pool=LONG_POOL),
+            route(name=SHORT_ROUTE, pool=short, borrow=[LONG_POOL]),
         ]
     if len(pools) <= 1:
-        return [route(name="default", pool=name) for name in pools]
+        return [route(name=ONLY_ROUTE, pool=name) for name in pools]
     report.warn(
         ("pools",),
         "there are no routes, so each request goes to the first pool that serves its model",
@@ -132,12 +149,11 @@ def _route(section: RouteSection, index: int, file: ConfigFile, report: Report) 
         if name in pools:
             report.error((*where, "borrow", position), f"'{name}' is the route's own pool")
     _check_known("pool", section.borrow, file.pools, (*where, "borrow"), report)
+    if section.background and section.min_share:
+        report.error((*where, "min_share"), "a background route has no guaranteed share")
 
-    queue_timeout_s, backend_share = DEFAULT_QUEUE_TIMEOUT_S, 1.0
-    if section.background:
-        queue_timeout_s, backend_share = BACKGROUND_QUEUE_TIMEOUT_S, BACKGROUND_MAX_BACKEND_SHARE
-        if section.min_share:
-            report.error((*where, "min_share"), "a background route has no guaranteed share")
+    usual = route_defaults(section.background)
+    timeout_s = section.queue_timeout
     return Route(
         name=section.name or _default_route_name(section, index, file),
         pools=pools,
@@ -145,11 +161,11 @@ def _route(section: RouteSection, index: int, file: ConfigFile, report: Report) 
         borrow=given(section.borrow),
         slo=Slo(section.slo.ttft, section.slo.tpot, section.slo.itl),
         priority=section.priority,
-        queue_timeout_s=queue_timeout_s if section.queue_timeout is None else section.queue_timeout,
+        queue_timeout_s=usual.queue_timeout_s if timeout_s is None else timeout_s,
         min_share=section.min_share or 0.0,
         order=section.order,
         background=section.background,
-        max_backend_share=section.max_backend_share or backend_share,
+        max_backend_share=section.max_backend_share or usual.max_backend_share,
         max_concurrency=section.max_concurrency,
         max_queued=section.max_queued,
         mode=section.mode,
@@ -188,12 +204,6 @@ def _route_pools(
 
 
 def _match(section: MatchSection, where: Where, file: ConfigFile, report: Report) -> Match:
-    def bounds(kind: str) -> Bounds:
-        least, most = getattr(section, f"min_{kind}"), getattr(section, f"max_{kind}")
-        if most is not None and least > most:
-            report.error((*where, f"min_{kind}"), f"{least} is above max_{kind} ({most})")
-        return Bounds(least, most)
-
     paths = [*APIS, *given(file.extra_paths)]
     _check_known("path", section.paths, paths, (*where, "paths"), report)
     headers = {}
@@ -203,15 +213,22 @@ def _match(section: MatchSection, where: Where, file: ConfigFile, report: Report
         allowed = _some(values, (*where, "headers", name), report)
         headers[name] = frozenset() if "*" in allowed else allowed
     return Match(
-        prompt_tokens=bounds("prompt_tokens"),
-        uncached_tokens=bounds("uncached_tokens"),
-        total_tokens=bounds("total_tokens"),
+        prompt_tokens=_bounds(section, "prompt_tokens", where, report),
+        uncached_tokens=_bounds(section, "uncached_tokens", where, report),
+        total_tokens=_bounds(section, "total_tokens", where, report),
         models=_some(section.models, (*where, "models"), report),
         paths=_some(section.paths, (*where, "paths"), report),
         tenants=_some(section.tenants, (*where, "tenants"), report),
         headers=headers,
         objectives=_some(section.objectives, (*where, "objectives"), report),
     )
+
+
+def _bounds(section: MatchSection, kind: str, where: Where, report: Report) -> Bounds:
+    least, most = getattr(section, f"min_{kind}"), getattr(section, f"max_{kind}")
+    if most is not None and least > most:
+        report.error((*where, f"min_{kind}"), f"{least} is above max_{kind} ({most})")
+    return Bounds(least, most)
 
 
 def _with_default_shares(
@@ -231,14 +248,13 @@ def _with_default_shares(
                     f"the shares of pool '{pool}' add up to {claimed[pool]:g}, which is over 1",
                 )
 
-    def with_default(route: Route) -> Route:
-        left = [max(0.0, 1 - claimed[pool]) / unclaimed[pool] for pool in route.pools]
-        return replace(route, min_share=round(min([DEFAULT_MIN_SHARE, *left]), 12))
-
-    return tuple(
-        with_default(route) if default else route
-        for route, default in zip(routes, takes_default, strict=True)
-    )
+    shared = []
+    for route, default in zip(routes, takes_default, strict=True):
+        if default:
+            left = [max(0.0, 1 - claimed[pool]) / unclaimed[pool] for pool in route.pools]
+            route = replace(route, min_share=round(min([DEFAULT_MIN_SHARE, *left]), 12))
+        shared.append(route)
+    return tuple(shared)
 
 
 def _tenants(file: ConfigFile, routes: Collection[str], report: Report) -> dict[str, Tenant]:

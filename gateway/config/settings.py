@@ -56,7 +56,7 @@ class Timeouts:
     first_token_s: float = 300.0  # from sending a streaming request to its first output
     token_gap_s: float = 60.0
     response_s: float = 3600.0  # for a whole answer that does not stream
-    stalled_reader_s: float = 30.0
+    stalled_client_s: float = 30.0
 
 
 @dataclass(frozen=True, slots=True)

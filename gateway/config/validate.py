@@ -45,6 +45,10 @@ def validate(data: dict[str, Any], report: Report) -> ConfigFile:
             return ConfigFile.model_validate(data)
         except ValidationError as error:
             mistakes = error.errors(include_url=False, include_input=False)
+        # In another version of the format, the rest may well be right.
+        if wrong_version := [mistake for mistake in mistakes if mistake["loc"] == ("version",)]:
+            _report_and_repair(wrong_version[0], data, report)
+            break
         for mistake in mistakes:
             _report_and_repair(mistake, data, report)
     report.raise_errors()
@@ -123,9 +127,7 @@ def _unknown_setting(where: Where, parent: dict[str, Any], report: Report) -> No
         below = []  # `pool` at the top is the missing `pools`, not a route's
     if below or (homes and not near):
         home = min(below or homes, key=len)
-        place = f"under {spell(home).replace('.*', '.NAME')}" if home else "at the top level"
-        place = place.replace("routes.NAME", "routes[N]").replace("tenants.NAME", "tenants[N]")
-        report.error(where, f"is not a setting here; it belongs {place}")
+        report.error(where, f"is not a setting here; it belongs {_spell_home(home)}")
     elif near:
         report.error(where, f"unknown setting; did you mean '{near}'?")
         if near not in parent and name not in _OTHER_NAMES:
@@ -139,6 +141,13 @@ def _unknown_setting(where: Where, parent: dict[str, Any], report: Report) -> No
         report.error(where[:-1], message)
     else:
         report.error(where, f"unknown setting; here you can set {', '.join(known)}")
+
+
+def _spell_home(home: Where) -> str:
+    if not home:
+        return "at the top level"
+    any_entry = "[N]" if home[0] in ("routes", "tenants") else ".NAME"
+    return f"under {spell(home).replace('.*', any_entry)}"
 
 
 def _section_at(where: Where) -> Any:

@@ -1,27 +1,35 @@
 """Writes a policy in the file's own form, without what a default would give. It has no secrets."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import yaml
 
-from admission.policy import (
-    BACKGROUND_MAX_BACKEND_SHARE,
-    BACKGROUND_QUEUE_TIMEOUT_S,
-    DEFAULT_MIN_SHARE,
-    DEFAULT_QUEUE_TIMEOUT_S,
-    Match,
-    Policy,
-    Route,
-)
+from admission.policy import Match, Policy, Route
 from capacity.units import format_bytes, format_duration
 from gateway.config import model
+from gateway.config.fields import FORMAT_VERSION
+from gateway.config.policy import route_defaults
 
 
 def policy_to_yaml(policy: Policy) -> str:
     """Tenants come out with no keys, which a policy does not hold; add them before serving."""
+    return "".join(policy_yaml_pieces(policy))
+
+
+def policy_yaml_pieces(policy: Policy) -> Iterator[str]:
+    """The same text with a piece for each tenant, so that the event loop can run in between."""
+    yield _dump(_all_but_tenants(policy))
+    if policy.tenants:
+        yield "tenants:\n"
+    for tenant in policy.tenants.values():
+        yield _dump([_changed(model.TenantSection, **asdict(tenant)) | {"keys": []}])
+
+
+def _dump(value: object) -> str:
     text = yaml.dump(
-        policy_to_mapping(policy),
+        value,
         Dumper=yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper,
         sort_keys=False,
         default_flow_style=None,
@@ -31,7 +39,7 @@ def policy_to_yaml(policy: Policy) -> str:
     return text.replace("${", "$${")
 
 
-def policy_to_mapping(policy: Policy) -> dict[str, Any]:
+def _all_but_tenants(policy: Policy) -> dict[str, Any]:
     models: dict[str, dict[str, list[str]]] = {}
     for alias, served in policy.aliases.items():
         models.setdefault(served, {"aliases": []})["aliases"].append(alias)
@@ -44,25 +52,19 @@ def policy_to_mapping(policy: Policy) -> dict[str, Any]:
         name: _changed(model.PoolSection, **asdict(pool) | {"name": None})
         for name, pool in policy.pools.items()
     }
-    tenants: list[dict[str, Any]] = [
-        _changed(model.TenantSection, **asdict(tenant)) | {"keys": []}
-        for tenant in policy.tenants.values()
-    ]
-    return {"version": 1} | _changed(
+    return {"version": FORMAT_VERSION} | _changed(
         model.ConfigFile,
         mode=policy.mode.value,
         pools=pools,
         routes=[_route(route) for route in policy.routes],
-        tenants=tenants,
         models=models,
         limits=limits,
     )
 
 
 def _route(route: Route) -> dict[str, Any]:
-    timeout_s, backend_share = DEFAULT_QUEUE_TIMEOUT_S, 1.0
-    if route.background:
-        timeout_s, backend_share = BACKGROUND_QUEUE_TIMEOUT_S, BACKGROUND_MAX_BACKEND_SHARE
+    usual = route_defaults(route.background)
+    usual_timeout = format_duration(usual.queue_timeout_s)
     targets = {"ttft": route.slo.ttft_s, "tpot": route.slo.tpot_s, "itl": route.slo.itl_s}
     is_split = len(route.pools) > 1
     return _changed(
@@ -74,11 +76,11 @@ def _route(route: Route) -> dict[str, Any]:
         borrow=route.borrow,
         slo={name: format_duration(seconds) for name, seconds in targets.items() if seconds},
         priority=route.priority,
-        queue_timeout=_unless(format_duration(route.queue_timeout_s), format_duration(timeout_s)),
-        min_share=None if route.background else _unless(route.min_share, DEFAULT_MIN_SHARE),
+        queue_timeout=_unless(format_duration(route.queue_timeout_s), usual_timeout),
+        min_share=None if route.background else _unless(route.min_share, usual.min_share),
         order=route.order.value,
         background=route.background,
-        max_backend_share=_unless(route.max_backend_share, backend_share),
+        max_backend_share=_unless(route.max_backend_share, usual.max_backend_share),
         max_concurrency=route.max_concurrency,
         max_queued=route.max_queued,
         mode=route.mode.value if route.mode else None,

@@ -45,6 +45,29 @@ def test_the_version_is_printed_without_importing_any_command():
     assert output.endswith("[]\n")
 
 
+def test_ctrl_c_while_a_command_is_being_imported_prints_no_traceback():
+    script = (
+        "import importlib, signal, sys; from gateway.cli import main; sys.argv[1:] = ['schema']; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "importlib.import_module = lambda name: signal.raise_signal(signal.SIGINT); main()"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (130, "")
+
+
+@pytest.mark.parametrize("command", [[], ["check"]])
+def test_help_shows_no_value_beside_a_switch(command):
+    text = weir(*command, "--help").stdout
+    assert "Show this message" in text
+    assert "bool" not in text
+
+
+def test_check_takes_its_file_as_serve_does_but_only_one(path):
+    assert weir("check", "--config", path).stdout == weir("check", path).stdout != ""
+    for files in ([], [path, "--config", path]):
+        assert "Name one configuration file" in weir("check", *files).stderr
+
+
 def test_check_passes_a_file_with_warnings_unless_it_is_strict(path):
     result = weir("check", path)
     assert result.exit_code == 0
@@ -113,6 +136,8 @@ def test_explain_names_what_it_lacks(path, flags, message):
         (["--config", "absent.yaml"], "absent.yaml: cannot read the file"),
         (["--config", "absent.yaml", "--ttft", "1s"], "--ttft cannot be used with --config"),
         (["--backend", "a:1", "--long-ttft", "5s"], "no effect without --long-backend"),
+        (["--backend", "a:1", "--redis", ""], "--redis: is empty"),
+        (["--backend", "a:1", "--backend", ""], "--backend: is empty"),
         (["--backend", "a:1", "--listen", "nowhere"], "--listen: must be an address"),
     ],
 )

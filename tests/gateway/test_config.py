@@ -7,9 +7,9 @@ import pytest
 import trustme
 
 from admission.policy import Bounds, Mode, Slo
-from gateway.config import ConfigError
 from gateway.config.flags import settings_from_flags
 from gateway.config.load import load_settings, settings_from_text
+from gateway.config.problems import ConfigError
 from gateway.config.settings import Address, Settings
 from gateway.config.writer import policy_to_yaml
 

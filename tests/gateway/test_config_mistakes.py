@@ -6,8 +6,8 @@ import random
 import pytest
 import yaml
 
-from gateway.config import ConfigError
 from gateway.config.load import load_settings, settings_from_text
+from gateway.config.problems import ConfigError
 from gateway.config.validate import sections
 
 POOL = "pools: {p: a:8000}\n"
@@ -55,6 +55,7 @@ def test_every_mistake_is_named_at_once_with_its_file_line_and_setting(tmp_path)
         ("- a\n", "expected settings"),
         ("mode: observe", "pools: is required"),
         (POOL + "version: 2", "reads version 1 only"),
+        ("version: 2\nfleets: {p: a:1}", "config:1: version: this release of Weir reads version 1"),
         (POOL + "---\n" + POOL, "config:3: a second YAML document"),
         ("pools:\n\tp: a:1\n", "config:2: indent with spaces"),
         ("pools:\n  p: [a:1\nmode: observe\n", "config:2: not valid YAML: a [ or {"),

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from gateway import reload
-from gateway.config import ConfigError
 from gateway.config.load import load_settings
+from gateway.config.problems import ConfigError
 from gateway.config.truncation import why_cut_short
 
 CONFIG = """\
