@@ -1,0 +1,224 @@
+"""Installs and starts the proxies that `benchmarks.rivals` compares, each on loopback alone.
+
+Each has a load-aware policy, keeps its connections to the backends alive, and buffers no token.
+Each logs every request to a file, and has as many threads or workers as it takes by default.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from backends.upstream import Upstream, UpstreamError
+from benchmarks.processes import START_TIMEOUT_S, serving
+from capacity.tune.process import free_port
+
+ROUTERS = {"smg": "1.13.0", "vllm-router": "0.1.17"}  # from PyPI
+SERVERS = ("haproxy", "nginx")  # from Debian
+RIVALS = (*ROUTERS, *SERVERS)
+
+# Streams that are held open for the memory figure get no tokens, which admission would rightly
+# take for a missed TPOT target. This header sends them to a route that has none.
+SILENT_HEADER = "x-silent"
+_POLL_S = 0.2
+
+
+class Proxy(NamedTuple):
+    urls: Sequence[str]  # several only for going direct
+    pid: int
+
+
+class Site(NamedTuple):
+    """Where a proxy runs, and what it fronts."""
+
+    backends: Sequence[str]
+    most_streams: int
+    port: int
+    directory: Path
+
+
+def install(rival: str) -> None:
+    if rival in SERVERS:
+        if _server_program(rival) is None:
+            _install_server(rival)
+        return
+    python = _environment() / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", _environment()], check=True)
+    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, f"{rival}=={ROUTERS[rival]}"], check=True)
+
+
+def _environment() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache, "weir", "rivals")
+
+
+def _server_program(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
+
+
+def _install_server(name: str) -> None:
+    """Debian's package would start the server on every interface, so it is told not to."""
+    if os.geteuid() != 0 or shutil.which("apt-get") is None:
+        raise SystemExit(f"Install {name} (`apt-get install {name}`), or leave it out with --only.")
+    with tempfile.TemporaryDirectory() as directory:
+        for starter in ("invoke-rc.d", "deb-systemd-invoke", "deb-systemd-helper"):
+            Path(directory, starter).symlink_to("/bin/true")
+        search_path = f"DPkg::Path={directory}:/usr/sbin:/usr/bin:/sbin:/bin"
+        subprocess.run(["apt-get", "-o", search_path, "install", "--yes", name], check=True)
+
+
+def _router(name: str, site: Site) -> list[str]:
+    return [
+        str(_environment() / "bin" / name),
+        *(["launch"] if name == "smg" else []),
+        *("--host", "127.0.0.1", "--port", str(site.port)),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
+        *("--worker-urls", *site.backends),
+        *("--policy", "power_of_two"),  # by load, which the default, cache_aware, puts second
+    ]
+
+
+def _smg(site: Site) -> list[str]:
+    return [
+        *_router("smg", site),
+        *("--backend", "vllm"),
+        *("--max-concurrent-requests", str(site.most_streams)),  # by default 4,096
+        "--disable-tokenizer-autoload",  # it would ask a model hub
+    ]
+
+
+def _vllm_router(site: Site) -> list[str]:
+    return _router("vllm-router", site)
+
+
+def _haproxy(site: Site) -> list[str]:
+    servers = "".join(
+        f"    server s{number} {url.removeprefix('http://')}\n"
+        for number, url in enumerate(site.backends)
+    )
+    path = site.directory / "haproxy.cfg"
+    path.write_text(f"""\
+global
+    maxconn {site.most_streams}
+    log stdout format raw daemon
+defaults
+    mode http
+    log global
+    option httplog
+    option http-no-delay
+    timeout connect 30s
+    timeout client 30m
+    timeout server 30m
+listen clients
+    bind 127.0.0.1:{site.port}
+    balance leastconn
+    http-reuse always
+{servers}""")
+    return [str(_server_program("haproxy")), "-db", "-f", str(path)]
+
+
+def _nginx(site: Site) -> list[str]:
+    servers = " ".join(f"server {url.removeprefix('http://')};" for url in site.backends)
+    temporary = " ".join(
+        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    path = site.directory / "nginx.conf"
+    path.write_text(f"""\
+daemon off;
+pid nginx.pid;
+worker_processes auto;
+events {{ worker_connections {2 * site.most_streams}; }}
+http {{
+    access_log access.log;
+    {temporary}
+    upstream replicas {{ zone replicas 1m; least_conn; {servers} keepalive 256; }}
+    server {{
+        listen 127.0.0.1:{site.port} backlog=4096;
+        location / {{
+            proxy_pass http://replicas;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+            proxy_buffering off;
+            proxy_read_timeout 30m;
+        }}
+    }}
+}}
+""")
+    program = str(_server_program("nginx"))
+    return [program, "-p", str(site.directory), "-e", "stderr", "-c", str(path)]
+
+
+_COMMANDS: dict[str, Callable[[Site], list[str]]] = {
+    "smg": _smg,
+    "vllm-router": _vllm_router,
+    "haproxy": _haproxy,
+    "nginx": _nginx,
+}
+
+
+@contextlib.asynccontextmanager
+async def running_rival(
+    name: str, backends: Sequence[str], most_streams: int
+) -> AsyncIterator[Proxy]:
+    with tempfile.TemporaryDirectory() as directory:
+        site = Site(backends, most_streams, free_port(), Path(directory))
+        log_path = site.directory / "log"
+        with log_path.open("ab") as log:
+            process = subprocess.Popen(
+                _COMMANDS[name](site),
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"},
+                process_group=0,  # so that its workers end with it
+            )
+        url = f"http://127.0.0.1:{site.port}"
+        try:
+            if not await _serves_in_time(url, process):
+                raise SystemExit(f"{name} did not start:\n{log_path.read_text()[-4000:]}")
+            yield Proxy([url], process.pid)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+async def _serves_in_time(url: str, process: subprocess.Popen[bytes]) -> bool:
+    """The routers list a model only once they have registered a backend."""
+    with contextlib.closing(Upstream(url)) as client, contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(START_TIMEOUT_S):
+            while process.poll() is None:
+                with contextlib.suppress(UpstreamError):
+                    reply = await client.fetch("GET", "/v1/models")
+                    if reply.status == 200 and json.loads(reply.body)["data"]:
+                        return True
+                await asyncio.sleep(_POLL_S)
+    return False
+
+
+@contextlib.asynccontextmanager
+async def running_weir(
+    python: str, backends: Sequence[str], most_streams: int
+) -> AsyncIterator[Proxy]:
+    """Admission, metrics and the access log are on, as they are by default."""
+    slots = most_streams // len(backends)
+    config = {
+        "pools": {
+            "main": {"backends": backends, "max_num_seqs": slots, "max_num_batched_tokens": 8192}
+        },
+        "routes": [
+            {"name": "silent", "pool": "main", "match": {"headers": {SILENT_HEADER: "yes"}}},
+            {"name": "chat", "pool": "main", "slo": {"ttft": "1s", "tpot": "100ms"}},
+        ],
+    }
+    async with serving(config, (python, "-m", "gateway")) as weir:
+        yield Proxy([weir.url], weir.pid)
