@@ -4,7 +4,7 @@ import ipaddress
 import re
 from urllib.parse import SplitResult, urlsplit
 
-from backends.apis import APIS
+from backends.apis import APIS, MODELS_PATH
 from backends.discovery import DNS_PREFIX
 from gateway.config.settings import Address
 
@@ -41,7 +41,7 @@ def parse_backend(text: str) -> str:
     path = url.path.rstrip("/")
     if url.port == 0 or url.query or url.fragment or (path and not _PATH.fullmatch(path)):
         raise ValueError(f"must be {hint}")
-    if path.endswith((*APIS, "/v1/models")):
+    if path.endswith((*APIS, MODELS_PATH)):
         raise ValueError("must be the server's base URL, with no API path after the port")
     return prefix + _origin(url) + path.removesuffix("/v1")
 

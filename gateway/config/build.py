@@ -6,6 +6,7 @@ import ssl
 from typing import NoReturn
 
 from admission.policy import Policy
+from backends.apis import OWN_PATHS
 from backends.cluster.settings import RedisSettings
 from backends.fleet import PoolConnection
 from backends.health import HealthSettings
@@ -19,7 +20,6 @@ from gateway.config.problems import Report, Where
 from gateway.config.secrets import SecretSource, Surroundings
 from gateway.tenants import key_digest
 
-_OWN_PATHS = ("/health", "/ready", "/v1/models")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # A smaller limit would refuse every request, so it is a size whose unit was forgotten.
 _LEAST_BYTES = 64
@@ -71,7 +71,7 @@ def _check_ports_and_paths(file: ConfigFile, report: Report) -> None:
         name = "admin_listen" if "admin_listen" in file.model_fields_set else "listen"
         report.error((name,), f"clients and the admin API cannot share port {file.listen.port}")
     for index, path in enumerate(file.extra_paths):
-        if path in _OWN_PATHS:
+        if path in OWN_PATHS:
             report.error(("extra_paths", index), f"Weir answers {path} itself")
 
 

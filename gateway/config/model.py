@@ -205,7 +205,7 @@ class LimitsSection(Section):
     max_header_bytes: f.Bytes = _LIMITS.max_header_bytes
     """For a request's line and headers together."""
     max_upload_bytes: f.Bytes = _LIMITS.max_upload_bytes
-    """For all the bodies being read at once. More are shed."""
+    """For all the bodies being read, or sent to a backend that has yet to answer. More are shed."""
     max_queued: f.Count = _POLICY.max_queued
     """Waiting requests, over all routes. More are shed."""
     max_queued_bytes: f.Bytes = _POLICY.max_queued_bytes

@@ -44,7 +44,7 @@ class Tls:
 class Limits:
     max_body_bytes: int = 32 * 2**20
     max_header_bytes: int = 64 * 2**10
-    max_upload_bytes: int = 512 * 2**20  # of all the bodies being read at once
+    max_upload_bytes: int = 512 * 2**20  # of bodies being read, or sent and not yet answered
 
 
 @dataclass(frozen=True, slots=True)

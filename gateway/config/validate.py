@@ -4,6 +4,7 @@ A wrong value is dropped and a misspelt name is corrected, and then the rest is 
 That way one run also finds the contradictions in what remains.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
@@ -120,6 +121,13 @@ def _unknown_setting(where: Where, parent: dict[str, Any], report: Report) -> No
         return
     section_here = _section_at(where[:-1])
     known = section_here.model_fields
+    first_word = re.split("[:= ]", name)[0]
+    if value is None and first_word in known:  # the rest of the name is its value, perhaps a key
+        meant = (*where[:-1], first_word)
+        report.lines[meant] = report.lines.get(where, 0)
+        report.error(meant, "needs a colon and a space before its value")
+        report.discard(meant)
+        return
     homes = [place for place, section in sections() if name in section.model_fields]
     below = [home for home in homes if len(home) >= len(where) and _is_at(home, where[:-1])]
     near = _OTHER_NAMES[name] if _OTHER_NAMES.get(name) in known else nearest(name, known)

@@ -75,6 +75,8 @@ def test_every_mistake_is_named_at_once_with_its_file_line_and_setting(tmp_path)
         (POOL + "routes: [{ttft: 1s}]", "belongs under routes[N].slo"),
         (POOL + "max_num_seqs: 8", "belongs under pools.NAME"),
         (POOL + "routes: [{colour: red}]", "here you can set name, match"),
+        (POOL + "routes: [{slo: {ttft:400ms}}]", "slo.ttft: needs a colon and a space"),
+        ("pools: {p: {backends=a}}", "pools.p.backends: needs a colon and a space"),
         (POOL + "mode: obsrve", "did you mean 'observe'"),
         # Shapes.
         ("pools: [{name: p}]", "pools: must be a mapping"),
@@ -149,6 +151,7 @@ def test_one_mistake_gets_one_message_that_shows_the_fix(text, message):
         f"pools: {{p: http://user:{SECRET}@a:1}}",
         f"pools: {{p: {{backends: a:1, api_key: Bearer {SECRET}}}}}",
         f"pools: {{p: {{backends: a:1, apikey: {SECRET}}}}}",
+        POOL + "redis: {url: r:1, password:hunter}",
         POOL + f"redis: redis://:{SECRET}@host:port",
         POOL + f"redis: redis://:{SECRET}/x@host",
         POOL + f"admin_token: [{SECRET}]",
