@@ -1,0 +1,114 @@
+"""Every public name is in names.txt, and none that is there goes away."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+import typer
+from prometheus_client.parser import text_string_to_metric_families
+
+from admission.request import Gate, Outcome
+from admission.status import NoticeKind
+from backends.apis import APIS, OWN_PATHS
+from backends.health import HealthState
+from gateway import tenants
+from gateway.admin.app import admin_app
+from gateway.cli import COMMANDS, build_app
+from gateway.config.validate import sections
+from gateway.telemetry.decisions import Decision
+from tests.harness import chat, wait_until
+
+LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
+# HTTP's own, which are not Weir's to promise.
+PLAIN_HEADERS = {"connection", "content-length", "content-type", "date", "transfer-encoding"}
+
+
+def assert_pinned(kind, names):
+    released = {line for line in LINES if line.startswith(f"{kind} ")}
+    today = {f"{kind} {name}" for name in names}
+    gone, new = ("\n".join(sorted(lines)) for lines in (released - today, today - released))
+    assert not gone, f"Users rely on these, so they must stay:\n{gone}"
+    assert not new, f"Add these to names.txt, if they are worth keeping for good:\n{new}"
+
+
+@pytest.fixture
+async def gateway(start_replica, start_gateway, cleanup, tmp_path):
+    """One with all that adds a header or a metric. No step is as short as its `itl`."""
+    replica = await start_replica()
+    absent_redis = cleanup.enter_context(socket.socket())
+    absent_redis.bind(("127.0.0.1", 0))
+    return await start_gateway(f"""
+        pools: {{main: {replica.url}}}
+        routes: [{{slo: {{ttft: 1m, tpot: 10s, itl: 1us}}}}]
+        tenants:
+          - {{name: free, default: true}}
+          - {{name: metered, keys: sk-metered, requests_per_minute: 1, tokens_per_minute: 1M}}
+        recording: {tmp_path}
+        redis: 127.0.0.1:{absent_redis.getsockname()[1]}
+    """)
+
+
+def test_commands_flags_and_variables_stay():
+    flags, variables = [], []
+    for name in COMMANDS:
+        for param in typer.main.get_command(build_app([name])).commands[name].params:
+            spellings = [*param.opts, *param.secondary_opts]
+            flags += [f"{name} {flag}" for flag in spellings if flag.startswith("-")]
+            variables += [f"{name} {param.envvar}"] if param.envvar else []
+    assert_pinned("command", COMMANDS)
+    assert_pinned("flag", flags)
+    assert_pinned("variable", variables)
+
+
+def test_settings_stay():
+    places = [(*where, name) for where, section in sections() for name in section.model_fields]
+    assert_pinned("setting", [".".join(place) for place in places])
+
+
+async def test_routes_stay(gateway):
+    client = [f"POST {path}" for path in APIS] + [f"GET {path}" for path in OWN_PATHS]
+    admin = [
+        f"{method} {route.path}"
+        for route in admin_app(gateway).routes
+        for method in route.methods - {"HEAD"}
+        if not route.path.startswith(("/assets/", "/dashboard/"))  # the page's own business
+    ]
+    assert_pinned("client-route", client)
+    assert_pinned("admin-route", admin)
+
+
+async def test_headers_stay(gateway, http):
+    url = f"{gateway.url}/v1/chat/completions"
+    key = {"x-api-key": "sk-metered"}
+    served = await http.post(url, json=chat(stream=True), headers=key)
+    over_quota = await http.post(url, json=chat(), headers=key)
+
+    assert_pinned("reply-header", {*served.headers, *over_quota.headers} - PLAIN_HEADERS)
+    obeyed = [value for name, value in vars(tenants).items() if name.endswith("_HEADER")]
+    assert_pinned("request-header", obeyed)
+
+
+async def test_metrics_keep_their_types_and_labels(gateway, http):
+    async def page_with_a_notice():  # which comes once the replica's speed has been learned
+        await http.post(f"{gateway.url}/v1/chat/completions", json=chat(stream=True))
+        page = (await http.get(f"{gateway.admin_url}/metrics")).text
+        return page if re.search("^weir_notice{", page, re.MULTILINE) else None
+
+    pinned_labels = {words[1]: words[3:] for words in map(str.split, LINES) if words[3:]}
+    metrics = []
+    for family in text_string_to_metric_families(await wait_until(page_with_a_notice)):
+        name = f"{family.name}_total" if family.type == "counter" else family.name
+        labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+        if not family.samples:  # a figure that is unknown just now shows no labels
+            labels = pinned_labels.get(name, [])
+        if not name.startswith("weir_process_"):  # prometheus-client's, and only on Linux
+            metrics.append(" ".join([name, family.type, *sorted(labels)]))
+    assert_pinned("metric", metrics)
+
+
+def test_label_values_and_the_access_logs_fields_stay():
+    labels = {"outcome": Outcome, "gate": Gate, "state": HealthState, "kind": NoticeKind}
+    values = [f"{label}={value}" for label, members in labels.items() for value in members]
+    assert_pinned("label", values)
+    assert_pinned("log-field", Decision.__struct_encode_fields__)
