@@ -72,7 +72,7 @@ def compare_benches(url: str, slowdown: float, requests: int, directory: Path) -
         *("--ttft", f"{BENCH_TTFT_S * slowdown}s", "--tpot", f"{BENCH_TPOT_S * slowdown}s"),
         *("--save", directory / "weir.json"),
     )["runs"][0]
-    ours = run["total"]["card"]
+    ours = run["total"]
     figures = {
         "Median TTFT, ms": (theirs["median_ttft_ms"], ours["ttft_s"]["p50"] * 1000),
         "Median TPOT, ms": (theirs["median_tpot_ms"], ours["tpot_s"]["p50"] * 1000),
@@ -121,7 +121,7 @@ def check_tune(slowdown: float, duration_s: float, directory: Path) -> None:
         return f"{trial['max_num_seqs']}, {trial['max_num_batched_tokens']}"
 
     def found(trial: dict[str, Any], scale: float) -> str:
-        broke = trial["broke_first"]["target"] if trial["broke_first"] else trial["rejected"]
+        broke = trial["broke_first"]["target"] if trial["broke_first"] else trial["why_not"]
         return f"{(trial['capacity_rps'] or 0) * scale:.3g} ({broke})"
 
     rows = [

@@ -36,8 +36,8 @@ from capacity.scoring import Scorecard
 from capacity.simulation.rivals import Rival, run_rival
 from capacity.simulation.run import Scenario
 from capacity.simulation.search import CAPPED, best_run
-from capacity.simulation.setting import Traffic
 from capacity.simulation.weir import run_weir
+from capacity.traffic import Traffic
 from capacity.tune.process import ServerProcess, free_port
 from capacity.workloads import Arrival
 from gateway.config.writer import policy_to_yaml
@@ -195,7 +195,7 @@ async def run_heat(
 
 
 def report(track: Track, entrants: list[Entrant], measurements: list[Measurement]) -> None:
-    cards = [measurement.total.card for measurement in measurements]
+    cards = [measurement.total for measurement in measurements]
     results = list(zip(entrants, cards, strict=True))
     rivals = [card for entrant, card in results if isinstance(entrant.front, Rival)]
     best = max(rivals, key=lambda card: card.goodput_rps)

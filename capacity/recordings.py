@@ -7,32 +7,50 @@ A file is JSON lines: a `Header`, then a `RecordedRequest` as each request ends,
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from admission.request import Outcome
 from admission.signals import BackendInfo
-from capacity.trace_rows import TraceError, read_lines
-from capacity.workloads import HASH_TOKENS, Arrival, Schedule
+from capacity.trace_rows import TraceError
+from capacity.workloads import HASH_TOKENS, MAX_ARRIVALS, Arrival, Schedule
 
+FORMAT = "weir-recording"
 VERSION = 1
 FILE_PATTERN = "weir-*.jsonl"
 # A replayed prefix hash covers a whole number of KV blocks of this size.
 _BLOCK_TOKENS = 16
 _UNKNOWN_OUTPUT_TOKENS = 256  # for a recording in which nothing completed
 
+# Wide enough for whatever a client can make the gateway write, and safe in any arithmetic.
+_MAX_COUNT = 2**53
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=_MAX_COUNT)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0)]
+_Cost = Annotated[float, msgspec.Meta(ge=1e-18, le=1e3)]
 
-class Header(msgspec.Struct, frozen=True, tag="weir-recording"):
+
+class Header(msgspec.Struct, frozen=True, tag=FORMAT):
     version: int
+
+
+class RecordedSpeed(msgspec.Struct, frozen=True):
+    """The terms of `StepModel` that the gateway learns."""
+
+    base_s: _Cost
+    prompt_token_s: _Cost
+    sequence_s: _Cost
+    kv_token_s: _Cost
+    attention_pair_s: _Cost
 
 
 class RecordedBackend(msgspec.Struct, frozen=True):
     pool: str
     info: BackendInfo
-    # Seconds for a step, a prompt token, a sequence, a KV token read and an attention pair.
-    speed_s: tuple[float, float, float, float, float]
+    speed: RecordedSpeed
 
 
 class RecordedFleet(msgspec.Struct, frozen=True, tag="fleet"):
@@ -43,12 +61,12 @@ class RecordedRequest(msgspec.Struct, frozen=True, tag="request", omit_defaults=
     at_s: float  # since the epoch
     route: str
     outcome: Outcome
-    duration_s: float
-    prompt_tokens: int
-    output_tokens: int  # over all its sequences
-    max_tokens: int | None = None
-    prompts: int = 1
-    sequences: int = 1
+    duration_s: _Seconds
+    prompt_tokens: _Count
+    output_tokens: _Count  # over all its sequences
+    max_tokens: _Count | None = None
+    prompts: _Positive = 1
+    sequences: _Positive = 1
     streaming: bool = True
     model: str | None = None
     path: str = "/v1/chat/completions"
@@ -56,55 +74,69 @@ class RecordedRequest(msgspec.Struct, frozen=True, tag="request", omit_defaults=
     # Only values that its route matched on, which therefore stand in the configuration.
     headers: dict[str, str] = {}
     objective: str | None = None
-    max_wait_s: float | None = None
+    max_wait_s: _Seconds | None = None
     prefix: tuple[int, ...] = ()
-    prefix_tokens: int = 0
-    ttft_s: float | None = None
+    prefix_tokens: _Count = 0
+    ttft_s: _Seconds | None = None
 
 
 Line = Header | RecordedFleet | RecordedRequest
 
 
 def is_recording(lines: list[str]) -> bool:
-    return '"weir-recording"' in lines[0]
+    return f'"{FORMAT}"' in next((line for line in lines if line.strip()), "")
 
 
-def read_recording(path: Path) -> tuple[Schedule, tuple[RecordedBackend, ...]]:
-    """The requests of one file or a directory of them, and the fleet as it was last recorded."""
-    files = sorted(path.glob(FILE_PATTERN + "*")) if path.is_dir() else [path]
+def files_in(directory: Path) -> list[Path]:
+    """Oldest first, with any that have since been compressed."""
+    files = sorted(directory.glob(FILE_PATTERN + "*"))
     if not files:
-        raise TraceError(f"{path}: is a directory with no recordings ({FILE_PATTERN}) in it")
+        raise TraceError(f"{directory}: is a directory with no recordings ({FILE_PATTERN}) in it")
+    return files
+
+
+def read_recording(
+    files: Iterable[tuple[Path, list[str]]],
+) -> tuple[Schedule, tuple[RecordedBackend, ...]]:
+    """The requests in these files' lines, and the fleet as it was last recorded."""
     requests = []
     backends: tuple[RecordedBackend, ...] = ()
-    for file in files:
-        for line in _read_file(file):
+    for path, lines in files:
+        for line in _decoded(path, lines):
             if isinstance(line, RecordedRequest):
                 requests.append(line)
             elif isinstance(line, RecordedFleet):
                 backends = line.backends or backends
+        if len(requests) > MAX_ARRIVALS:
+            raise TraceError(f"{path}: takes it over {MAX_ARRIVALS:,} requests; give fewer files")
     return _schedule(requests), backends
 
 
-def _read_file(path: Path) -> Iterator[Line]:
+def _decoded(path: Path, lines: list[str]) -> Iterator[Line]:
     decoder = msgspec.json.Decoder(Line)
-    lines = read_lines(path)
     for number, text in enumerate(lines, 1):
         if not text.strip():
             continue
         try:
             line = decoder.decode(text)
-        except msgspec.DecodeError as error:
-            if number == len(lines):
+        except (ValueError, RecursionError) as error:
+            if number == len(lines) and not isinstance(error, msgspec.ValidationError):
                 return  # a line with no ending was still being written
-            raise TraceError(f"{path}:{number}: {error}") from error
+            raise TraceError(f"{path}:{number}: {str(error)[:200]}") from error
         if isinstance(line, Header) and line.version != VERSION:
             raise TraceError(
-                f"{path}:{number}: is a version {line.version} recording, "
-                f"and this release reads version {VERSION}"
+                f"{path}:{number}: has version {line.version}, "
+                f"and this Weir reads version {VERSION}"
             )
-        if isinstance(line, RecordedRequest) and min(line.prompts, line.sequences) < 1:
-            raise TraceError(f"{path}:{number}: a request needs a prompt and a sequence")
+        if isinstance(line, RecordedFleet) and not all(map(_has_usable_sizes, line.backends)):
+            raise TraceError(f"{path}:{number}: a backend has a size that is out of range")
         yield line
+
+
+def _has_usable_sizes(backend: RecordedBackend) -> bool:
+    info = backend.info
+    sizes = (info.max_model_len, info.kv_cache_tokens, info.block_tokens, info.engines)
+    return all(size is None or 1 <= size <= _MAX_COUNT for size in sizes)
 
 
 def _schedule(requests: list[RecordedRequest]) -> Schedule:

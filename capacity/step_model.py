@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+DEFAULT_HARDWARE = "Llama-3.1-8B on an H100"
+
 
 @dataclass(frozen=True, slots=True)
 class StepModel:

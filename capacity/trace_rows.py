@@ -7,11 +7,12 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from capacity.trace_values import Times, parse_flag, parse_hashes, parse_tokens
-from capacity.workloads import MAX_ARRIVALS, Arrival
+from capacity.trace_values import Times, parse_flag, parse_hashes, parse_name, parse_tokens
+from capacity.workloads import MAX_ARRIVALS, UNGROUPED, Arrival
 
 MAX_TRACE_BYTES = 2**30  # once unpacked
 MAX_TITLE_LINES = 20
@@ -90,9 +91,9 @@ def read_rows(path: Path, lines: list[str]) -> list[Arrival]:
 
 class _RowReader:
     def __init__(self, names: list[str]) -> None:
-        self._columns = _columns(names)
+        columns = _columns(tuple(names))
         for needed in "prompt", "output":
-            if needed not in self._columns:
+            if needed not in columns:
                 raise ValueError(f"no {needed} length among {_listed(names)}; expected {_EXPECTED}")
         times = [match for name in names if (match := _TIME_NAME.fullmatch(name))]
         self._time_names = [match[0] for match in times]
@@ -102,12 +103,13 @@ class _RowReader:
         elif len(times) > 1:
             raise ValueError(f"more than one column could be the time: {_listed(self._time_names)}")
         unit = times[0][1] if times else None
-        is_mooncake = self._columns["prompt"] == "inputlength" and self._time_names == ["timestamp"]
+        is_mooncake = columns["prompt"] == "inputlength" and self._time_names == ["timestamp"]
         self._times = Times(unit, offsets_in_ms=is_mooncake)
         self._chains: dict[tuple[int, str], int] = {}
 
     def read(self, row: Mapping[str, Any]) -> Arrival:
-        values = {field: row.get(name) for field, name in self._columns.items()}
+        # A JSON row may have optional fields that the first one lacked.
+        values = {field: row[name] for field, name in _columns(tuple(row)).items()}
         values = {field: value for field, value in values.items() if value not in (None, "")}
         at_s = 0.0
         if self._time_names:
@@ -115,17 +117,17 @@ class _RowReader:
             at_s = self._times.parse(" ".join(str(part) for part in parts if part is not None))
         max_tokens = None
         if "max_tokens" in values:
-            max_tokens = parse_tokens(values["max_tokens"], "max_tokens")
+            max_tokens = parse_tokens(values["max_tokens"], "max_tokens") or None  # 0 is unset
         return Arrival(
             at_s,
             # Logs write 0 for a request that failed. It still took a step.
             max(1, parse_tokens(values.get("prompt"), "the prompt length")),
             max(1, parse_tokens(values.get("output"), "the output length")),
-            group=str(values.get("group", "all")),
+            group=parse_name(values.get("group", UNGROUPED)),
             max_tokens=max_tokens,
             streaming=parse_flag(values.get("streaming", True), "stream"),
             prefix=self._chained(parse_hashes(values.get("hashes", []))),
-            tenant=str(values["tenant"]) if "tenant" in values else None,
+            tenant=parse_name(values["tenant"]) if "tenant" in values else None,
         )
 
     def _chained(self, ids: list[str]) -> tuple[int, ...]:
@@ -136,7 +138,8 @@ class _RowReader:
         return tuple(chain[1:])
 
 
-def _columns(names: list[str]) -> dict[str, str]:
+@lru_cache(maxsize=64)
+def _columns(names: tuple[str, ...]) -> dict[str, str]:
     columns = {}
     for field, known in _NAMES.items():
         found = [name for name in known.split() if name in names]
@@ -145,6 +148,7 @@ def _columns(names: list[str]) -> dict[str, str]:
     return columns
 
 
+@lru_cache(maxsize=256)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
@@ -162,7 +166,6 @@ def _json_rows(path: Path, lines: list[str]) -> Iterator[Row]:
     text = "\n".join(line if _has_content(line) else "" for line in lines)
     decoder = json.JSONDecoder()
     between = re.compile(r"[\s,\[\]\ufeff]*")
-    names: dict[str, str] = {}
     number, counted, end = 1, 0, 0
     while (gap := between.match(text, end)) and (start := gap.end()) < len(text):
         number += text.count("\n", counted, start)
@@ -174,13 +177,12 @@ def _json_rows(path: Path, lines: list[str]) -> Iterator[Row]:
             raise TraceError(f"{path}:{number}: not valid JSON: {cause}") from error
         if not isinstance(row, dict):
             raise TraceError(f"{path}:{number}: expected a JSON object for each request")
-        names.update({name: _plain(name) for name in row.keys() - names.keys()})
-        yield number, {names[name]: value for name, value in row.items()}
+        yield number, {_plain(name): value for name, value in row.items()}
 
 
 def _csv_rows(path: Path, lines: list[str]) -> Iterator[Row]:
     start, separator, names = _header(path, lines)
-    for name in _columns(names).values():
+    for name in _columns(tuple(names)).values():
         if names.count(name) > 1:
             raise TraceError(f"{path}:{start}: two columns are named {name!r}")
     body = (line + "\n" for line in lines[start:])
@@ -208,7 +210,7 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         for separator in SEPARATORS:
             reader = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
             names = [_plain(name) for name in next(reader, [])]
-            missing = {"prompt", "output"} - _columns(names).keys()
+            missing = {"prompt", "output"} - _columns(tuple(names)).keys()
             # A title may well speak of "prompt and output", but it has no numbers below it.
             if not missing and (separator != " " or _numbers_follow(lines, number)):
                 return number, separator, names

@@ -5,13 +5,14 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-MAX_TOKENS = 100_000_000
+from capacity.workloads import MAX_TOKENS
+
 _DAY_S = 86_400
 _UNIT_S = {"ms": 1e-3, "millis": 1e-3, "us": 1e-6, "ns": 1e-9}
 # An epoch time's size gives its unit: each of these is 1973 in one unit and 5138 in the next.
 _EPOCH_UNIT_S = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e8, 1.0))
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’_\s])\d{3}(?:\1\d{3})*")
-_DECIMAL = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
+_DECIMAL = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
 _GROUPED_DECIMAL = re.compile(_GROUPED.pattern + r"(?!\1)[.,]\d+")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.](\d\d?)[/.](\d\d?)")
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
@@ -42,6 +43,10 @@ def parse_flag(value: Any, name: str) -> bool:
     if flag is None:
         raise ValueError(f"{name} must be true or false, not {_shown(value)}")
     return flag
+
+
+def parse_name(value: Any) -> str:
+    return str(value).encode(errors="replace").decode()  # JSON can hold half a character
 
 
 def parse_hashes(value: Any) -> list[str]:

@@ -14,6 +14,8 @@ MOONCAKE_HASH_TOKENS = 512
 # A clock that ticks this often or more was too coarse for its traffic; Mooncake's ticks every 3 s.
 # Clumps further apart are taken for real bursts.
 MAX_TICK_S = 5.0
+LEAST_SPAN_S = 1e-6  # times that lie closer together than this give no rate
+MAX_SPAN_S = 366 * 86_400  # a longer trace has a stray time in it, or times in another unit
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,17 +56,25 @@ class Trace:
 def load_trace(path: Path) -> Trace:
     """Read a CSV or JSON-lines trace, or one file or a directory of Weir's own recordings."""
     backends: tuple[recordings.RecordedBackend, ...] = ()
-    lines = [] if path.is_dir() else read_lines(path)
-    if path.is_dir() or recordings.is_recording(lines):
-        schedule, backends = recordings.read_recording(path)
+    if path.is_dir():
+        files = ((file, read_lines(file)) for file in recordings.files_in(path))
+        schedule, backends = recordings.read_recording(files)
+    elif recordings.is_recording(lines := read_lines(path)):
+        schedule, backends = recordings.read_recording([(path, lines)])
     else:
         arrivals = read_rows(path, lines)
         hashed = any(arrival.prefix for arrival in arrivals)
         schedule = Schedule(arrivals, MOONCAKE_HASH_TOKENS if hashed else HASH_TOKENS)
     if not schedule.arrivals:
         raise TraceError(f"{path}: holds no requests")
+    times_s = [arrival.at_s for arrival in schedule.arrivals]
+    if max(times_s) - min(times_s) > MAX_SPAN_S:
+        raise TraceError(
+            f"{path}: its times run from {min(times_s):.10g} to {max(times_s):.10g} s, which is "
+            "over a year; remove the stray rows, or give the unit in a name such as time_ms"
+        )
     arrivals = _from_zero(schedule.arrivals)
-    return Trace(replace(schedule, arrivals=arrivals), arrivals[-1].at_s > 0, backends)
+    return Trace(replace(schedule, arrivals=arrivals), arrivals[-1].at_s >= LEAST_SPAN_S, backends)
 
 
 def _from_zero(arrivals: list[Arrival]) -> list[Arrival]:

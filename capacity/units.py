@@ -39,6 +39,7 @@ _BYTES = {
     },
 }
 _MAX_COUNT = 2**53  # past this a float no longer holds every whole number
+_MAX_SECONDS = 10**9  # 31 years: "never", in a form that any timer can take
 
 
 def parse_duration(value: str | float, ambiguous_from: float = math.inf) -> float:
@@ -46,13 +47,16 @@ def parse_duration(value: str | float, ambiguous_from: float = math.inf) -> floa
     hint = "a duration such as 400ms, 1.5s, 2m or 1h"
     parts = _quantities(value, hint)
     if len(parts) == 1 and not parts[0][1]:
-        number = float(parts[0][0])
-        if number >= ambiguous_from:
-            raise ValueError(f"needs a unit: write {number:g}ms or {number:g}s")
-        return number
-    if any(unit.lower() not in _SECONDS for _, unit in parts):
+        seconds = float(parts[0][0])
+        if seconds >= ambiguous_from:
+            raise ValueError(f"needs a unit: write {seconds:g}ms or {seconds:g}s")
+    elif all(unit.lower() in _SECONDS for _, unit in parts):
+        seconds = float(sum(number * _SECONDS[unit.lower()] for number, unit in parts))
+    else:
         raise ValueError(f"must be {hint}")
-    return float(sum(number * _SECONDS[unit.lower()] for number, unit in parts))
+    if seconds > _MAX_SECONDS:
+        raise ValueError("is too large")
+    return seconds if seconds >= _SECONDS["ns"] else 0.0
 
 
 def parse_ttft(value: str | float) -> float:

@@ -9,6 +9,8 @@ from typing import Any
 
 HASH_TOKENS = 256  # about the gateway's own block of 1 KB of text
 MAX_ARRIVALS = 5_000_000  # about 2 GB, with their results
+MAX_TOKENS = 10_000_000  # in one prompt or answer: the longest context on offer
+UNGROUPED = "all"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +18,7 @@ class Arrival:
     at_s: float
     prompt_tokens: int  # summed over a list of prompts
     output_tokens: int  # per sequence. Only the replica knows it.
-    group: str = "all"
+    group: str = UNGROUPED
     max_tokens: int | None = None
     streaming: bool = True
     prefix: tuple[int, ...] = ()  # a hash for each leading block; each stands for all before it too
@@ -102,13 +104,17 @@ AGENT_FAN_OUT = (1, 1, 1, 1, 6)  # sessions that start at the same moment
 AGENT_LEAD_IN_S = 120.0  # sessions begin before the schedule does, so that its rate is level
 
 
-def poisson_times(rate_rps: float, duration_s: float, rng: random.Random) -> Iterator[float]:
+def check_size(rate_rps: float, duration_s: float) -> None:
     if not rate_rps > 0 or not duration_s > 0:
         raise ValueError("the rate and the duration must be above zero")
     if rate_rps * duration_s > MAX_ARRIVALS:
         raise ValueError(
             f"{rate_rps:g} requests a second for {duration_s:g}s is over {MAX_ARRIVALS:,} requests"
         )
+
+
+def poisson_times(rate_rps: float, duration_s: float, rng: random.Random) -> Iterator[float]:
+    check_size(rate_rps, duration_s)
     at_s = 0.0
     while (at_s := at_s + rng.expovariate(rate_rps)) < duration_s:
         yield at_s
@@ -175,3 +181,29 @@ WORKLOADS: Mapping[str, Workload] = {
         },
     ),
 }
+DEFAULT_WORKLOAD = "mixed"
+
+
+def workload_named(text: str) -> Workload:
+    """One name, or a mix such as `chat=7,documents=1,agents=2`."""
+    weights = {}
+    for part in text.split(","):
+        name, _, weight = (word.strip() for word in part.partition("="))
+        if name not in WORKLOADS:
+            raise ValueError(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
+        try:
+            weights[name] = float(weight or 1)
+        except ValueError:
+            weights[name] = math.nan
+        if not 0 < weights[name] < math.inf:
+            raise ValueError(f"the weight of {name} must be a number above zero, as in {name}=2")
+    return partial(_mix, weights)
+
+
+def _mix(weights: Mapping[str, float], rate_rps: float, duration_s: float, seed: int) -> Schedule:
+    schedule = Schedule([])
+    for number, (name, weight) in enumerate(weights.items()):
+        own_rps = rate_rps * weight / sum(weights.values())
+        own_seed = seed + (number << 32)  # parts with one seed would arrive in step
+        schedule = schedule.merged(WORKLOADS[name](own_rps, duration_s, own_seed))
+    return schedule

@@ -28,6 +28,7 @@ from capacity.recordings import (
     RecordedBackend,
     RecordedFleet,
     RecordedRequest,
+    RecordedSpeed,
 )
 from gateway.config.settings import Recording
 
@@ -112,7 +113,9 @@ class Recorder:
     def _note_fleet(self) -> None:
         self._fleet = RecordedFleet(
             tuple(
-                RecordedBackend(backend.pool, backend.info, backend.speed.coefficients_s)
+                RecordedBackend(
+                    backend.pool, backend.info, RecordedSpeed(*backend.speed.coefficients_s)
+                )
                 for backend in self._backends.values()
                 if backend.info is not None and not backend.leaving
             )

@@ -90,7 +90,7 @@ def _of_backlog(answers: Sequence[Answer]) -> Iterator[str]:
         early, late = statistics.median(ratios[:third]), statistics.median(ratios[-third:])
         if late > max(1, GROWING_QUEUE_RATIO * early):
             yield (
-                "TTFT grew through the run, so the server was not keeping up. Its completed and "
+                "TTFT grew through the run, so the server was not keeping up. Its served and "
                 "output rates count answers that ended later, and are more than it can sustain."
             )
 

@@ -3,8 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -13,7 +15,7 @@ from capacity.bench.targets import Answer, within
 from capacity.scoring import Percentiles, Scorecard, percentile, percentiles, score
 from capacity.step_model import StepModel
 
-TTFT, TPOT, ITL, E2E, REFUSALS, ERRORS = "ttft", "tpot", "itl", "e2e", "refusals", "errors"
+TTFT, TPOT, ITL, E2E, SHED, FAILED = "ttft", "tpot", "itl", "e2e", "shed", "failed"
 
 _LEAST_GAP_S = 1e-5
 _GAP_BUCKET = math.log(1.005)  # so a gap is known to within a quarter of a percent
@@ -52,10 +54,9 @@ class Check:
 
 
 @dataclass(frozen=True, slots=True)
-class GroupCard:
-    card: Scorecard
-    gap_s: Percentiles | None  # over all gaps
-    longest_gap_s: Percentiles | None  # over each answer's longest
+class GroupCard(Scorecard):
+    itl_s: Percentiles | None  # over all gaps between tokens
+    max_itl_s: Percentiles | None  # over each answer's longest
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class Measurement:
     def broken(self) -> list[Check]:
         """Worst first. Too few answers break every other target too, so that is named first."""
         broken = [check for check in self.checks if not check.holds]
-        return sorted(broken, key=lambda check: (check.target not in (REFUSALS, ERRORS), check.met))
+        return sorted(broken, key=lambda check: (check.target not in (SHED, FAILED), check.met))
 
     @property
     def least_met(self) -> float:
@@ -96,8 +97,10 @@ class Measurement:
 
     @property
     def server_is_down(self) -> bool:
-        card = self.total.card
-        return card.failed > 0 and not card.served and not card.shed
+        return self.total.failed > 0 and not self.total.served and not self.total.shed
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self), holds=self.holds)
 
 
 def measure(
@@ -125,8 +128,10 @@ def measure(
 
 def _card(answers: Sequence[Answer], gaps: Gaps, duration_s: float) -> GroupCard:
     served = (answer for answer in answers if answer.outcome is Outcome.COMPLETED)
-    longest = percentiles(answer.longest_gap_s for answer in served)
-    return GroupCard(score(answers, duration_s, StepModel()), gaps.percentiles(), longest)
+    longest = percentiles(answer.max_itl_s for answer in served)
+    card = score(answers, duration_s, StepModel())
+    scores = {each.name: getattr(card, each.name) for each in fields(card)}
+    return GroupCard(**scores, itl_s=gaps.percentiles(), max_itl_s=longest)
 
 
 def _checks(group: str, answers: Sequence[Answer], percent: float) -> Iterator[Check]:
@@ -140,13 +145,13 @@ def _checks(group: str, answers: Sequence[Answer], percent: float) -> Iterator[C
         return Check(group, target, met / len(wanted), holds, *figures_s)
 
     shed = sum(answer.outcome in SHEDS for answer in wanted)
-    yield check(REFUSALS if 2 * shed >= len(wanted) - len(served) else ERRORS, len(served))
+    yield check(SHED if 2 * shed >= len(wanted) - len(served) else FAILED, len(served))
 
     slo = wanted[0].slo
     targets: list[tuple[str, float | None, Callable[[Answer], float | None]]] = [
         (TTFT, slo.ttft_s, lambda answer: answer.ttft_s),
         (TPOT, slo.tpot_s, lambda answer: answer.tpot_s),
-        (ITL, slo.itl_s, lambda answer: answer.longest_gap_s),
+        (ITL, slo.itl_s, lambda answer: answer.max_itl_s),
     ]
     for target, limit_s, read in targets:
         values = sorted(value for answer in served if (value := read(answer)) is not None)

@@ -23,7 +23,7 @@ from capacity.bench.measurement import Gaps, Measurement, measure
 from capacity.bench.server import Client, Server
 from capacity.bench.targets import Answer, Targets
 from capacity.simulation.run import retry_delay_s
-from capacity.simulation.setting import Traffic
+from capacity.traffic import Traffic
 from capacity.workloads import Arrival
 
 MAX_IN_FLIGHT = 20_000  # below the 28,000 ports that Linux gives one client for one server
@@ -53,7 +53,7 @@ class Player:
         # Fresh text, so that no run finds an earlier one in the server's cache.
         self._salt = secrets.token_hex(8)
         self._warm_up_salt = secrets.token_hex(8) if cold else self._salt
-        self._scored = len(traffic.schedule.between(traffic.start_s, traffic.end_s).arrivals)
+        self._scored = traffic.scored_requests
         self._in_flight: dict[asyncio.Task[None], Arrival] = {}
         self._all_ended = asyncio.Event()
         self._zero = 0.0
@@ -76,7 +76,8 @@ class Player:
                 helpers = [group.create_task(job) for job in jobs]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
                 elapsed_s = self._now()
-                self._evidence.unfinished = sum(map(self._is_scored, self._in_flight.values()))
+                in_flight = self._in_flight.values()
+                self._evidence.unfinished = sum(map(self._traffic.is_scored, in_flight))
                 for task in (*ends, *helpers, *self._in_flight):
                     task.cancel()
             if self._all_ended.is_set() and elapsed_s < self._traffic.end_s + SCRAPE_INTERVAL_S:
@@ -103,9 +104,6 @@ class Player:
     def _now(self) -> float:
         return time.monotonic() - self._zero
 
-    def _is_scored(self, arrival: Arrival) -> bool:
-        return self._traffic.start_s <= arrival.at_s < self._traffic.end_s
-
     async def _send_all(self, group: asyncio.TaskGroup) -> None:
         wording, schedule = self._server.wording, self._traffic.schedule
         yielded_s = self._now()
@@ -125,7 +123,7 @@ class Player:
             task.add_done_callback(self._in_flight.pop)
 
     async def _request(self, arrival: Arrival, body: bytes) -> None:
-        scored = self._is_scored(arrival)
+        scored = self._traffic.is_scored(arrival)
         if scored:
             self._evidence.lateness_s.append(self._now() - arrival.at_s)
         exchange = await self._try(arrival, body)
@@ -172,7 +170,7 @@ class Player:
             self._evidence.without_usage += usage.output_tokens is None
             if len(exchange.output_at) > 1:
                 gaps_s = np.diff(exchange.output_at)
-                answer.longest_gap_s = float(gaps_s.max())
+                answer.max_itl_s = float(gaps_s.max())
                 self._gaps[group].add(gaps_s)
         elif exchange.error and answer.outcome not in SHEDS:
             self._evidence.note_error(exchange.error)

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from admission.policy import Slo
 from capacity.bench.bodies import OutputLength
 from capacity.bench.measurement import (
     E2E,
-    ERRORS,
+    FAILED,
     ITL,
-    REFUSALS,
+    SHED,
     TPOT,
     TTFT,
     Check,
@@ -20,6 +19,7 @@ from capacity.bench.measurement import (
 from capacity.bench.record import Record
 from capacity.bench.sweep import bracket, capacity_of
 from capacity.bench.targets import Targets
+from capacity.figures import count, describe_slo, ms, p90, share
 from capacity.report import Block, Heading, LineChart, Series, Table, Text
 from capacity.scoring import Percentiles
 from capacity.units import format_duration
@@ -27,38 +27,20 @@ from capacity.units import format_duration
 TARGET_NAMES = {
     TTFT: "TTFT",
     TPOT: "TPOT",
-    ITL: "longest gap",
+    ITL: "max ITL",
     E2E: "end to end",
-    REFUSALS: "refusals",
-    ERRORS: "errors",
+    SHED: "sheds",
+    FAILED: "failures",
 }
 _REMEDIES = {
     TTFT: "Prompts waited for a slot or for prefill. Try a larger max_num_seqs or token budget, "
     "a pool for long prompts, or more replicas.",
     TPOT: "Answers decoded too slowly. Add replicas, or loosen the target.",
     ITL: "The longest gap is one full engine step. Lower max_num_batched_tokens.",
-    REFUSALS: "The server shed what it could not serve. Add replicas.",
+    SHED: "The server shed what it could not serve. Add replicas.",
 }
 _KV_REMEDY = "The KV cache ran out. Try fewer sequences, shorter contexts or a smaller KV dtype."
 _ALL = "all"
-
-
-def ms(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1000:,.{1 if seconds < 0.1 else 0}f}"
-
-
-def share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
-def count(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}"
-
-
-def p90(values: Percentiles | None) -> float | None:
-    return values.p90 if values else None
 
 
 def name_check(check: Check | None) -> str:
@@ -66,17 +48,10 @@ def name_check(check: Check | None) -> str:
 
 
 def describe_targets(targets: Targets) -> str:
-    def limits(slo: Slo) -> str:
-        named = {TTFT: slo.ttft_s, TPOT: slo.tpot_s, ITL: slo.itl_s, E2E: targets.e2e_s}
-        return ", ".join(
-            f"{TARGET_NAMES[name]} {format_duration(limit_s)}"
-            for name, limit_s in named.items()
-            if limit_s
-        )
-
-    text = f"Targets at P{targets.percentile:g}: {limits(targets.short)}."
+    text = f"Targets at P{targets.percentile:g}: {describe_slo(targets.short, targets.e2e_s)}."
     if targets.long_threshold and targets.long != targets.short:
-        text += f" From {targets.long_threshold:,} prompt tokens: {limits(targets.long)}."
+        long = describe_slo(targets.long, targets.e2e_s)
+        text += f" From {targets.long_threshold:,} prompt tokens: {long}."
     return text
 
 
@@ -127,18 +102,18 @@ def _sweep(record: Record) -> Iterator[Block]:
     rows = [
         [
             f"{each.rate_rps:.4g}",
-            f"{each.total.card.offered_rps:.2f}",
-            f"{each.total.card.goodput_rps:.2f}",
-            ms(p90(each.total.card.ttft_s)),
-            ms(p90(each.total.card.tpot_s)),
-            count(each.total.card.shed),
-            count(each.total.card.failed),
+            f"{each.total.offered_rps:.2f}",
+            f"{each.total.goodput_rps:.2f}",
+            ms(p90(each.total.ttft_s)),
+            ms(p90(each.total.tpot_s)),
+            count(each.total.shed),
+            count(each.total.failed),
             share(each.engine.peak_kv_usage),
             verdict(each),
         ]
         for each in measurements
     ]
-    columns = ("Rate", "Offered", "Goodput", "P90 TTFT ms", "P90 TPOT ms", "Refused", "Failed")
+    columns = ("Rate", "Offered", "Goodput", "P90 TTFT ms", "P90 TPOT ms", "Shed", "Failed")
     marked = measurements.index(held) if held else None
     yield Table((*columns, "Peak KV", "Targets"), rows, marked)
 
@@ -152,17 +127,16 @@ def _scorecard(measurement: Measurement, record: Record) -> Iterator[Block]:
     yield Heading(f"At {measurement.rate_rps:.4g} req/s, for {measurement.duration_s:.4g} s")
     yield Text(f"Targets: {verdict(measurement)}.", strong=True)
     rows = []
-    for name, group in _groups(measurement):
-        card = group.card
+    for name, card in _groups(measurement):
         rates = (f"{rps:.2f}" for rps in (card.offered_rps, card.served_rps, card.goodput_rps))
         counts = (card.output_tokens_per_s, card.offered, card.shed, card.failed, card.cancelled)
         rows.append([name, *rates, share(card.attainment), *map(count, counts)])
-    columns = ("Group", "Offered /s", "Completed /s", "Goodput /s", "In target", "Output tok/s")
-    yield Table((*columns, "Requests", "Refused", "Failed", "Cancelled"), rows)
+    columns = ("Group", "Offered /s", "Served /s", "Goodput /s", "In target", "Output tok/s")
+    yield Table((*columns, "Requests", "Shed", "Failed", "Cancelled"), rows)
     yield Text(_engine_figures(measurement.engine))
-    if cost := record.cost_per_answer(measurement.total.card.goodput_rps):
+    if cost := record.cost_per_answer(measurement.total.goodput_rps):
         yield Text(f"1,000 answers in target cost {cost * 1000:.3g}, at that GPU-hour price.")
-    if measurement.total.card.served:
+    if measurement.total.served:
         yield Heading("Latency of the answers served, in ms")
         columns = ("Group", "Measure", "P50", "P90", "P95", "P99")
         yield Table((*columns, "Target", "Met by", ""), list(_latency_rows(measurement)))
@@ -170,12 +144,12 @@ def _scorecard(measurement: Measurement, record: Record) -> Iterator[Block]:
 
 def _latencies(group: GroupCard) -> dict[str, Percentiles | None]:
     return {
-        TARGET_NAMES[TTFT]: group.card.ttft_s,
-        TARGET_NAMES[TPOT]: group.card.tpot_s,
-        "token gap": group.gap_s,
-        TARGET_NAMES[ITL]: group.longest_gap_s,
-        TARGET_NAMES[E2E]: group.card.total_s,
-        "gateway queue": group.card.queue_s,
+        TARGET_NAMES[TTFT]: group.ttft_s,
+        TARGET_NAMES[TPOT]: group.tpot_s,
+        "ITL": group.itl_s,
+        TARGET_NAMES[ITL]: group.max_itl_s,
+        TARGET_NAMES[E2E]: group.total_s,
+        "gateway queue": group.queue_s,
     }
 
 
@@ -242,7 +216,7 @@ def _timeline(record: Record) -> Iterator[Block]:
 def _goodput_chart(records: dict[str, Record]) -> LineChart:
     series = []
     for name, record in records.items():
-        cards = [(each.rate_rps, each.total.card) for each in record.measurements]
+        cards = [(each.rate_rps, each.total) for each in record.measurements]
         series.append(Series(name, [(rate, card.goodput_rps) for rate, card in cards]))
     series.append(Series("offered", [(rate, card.offered_rps) for rate, card in cards]))
     return LineChart("Goodput against load", "req/s", "req/s", series)
@@ -281,7 +255,7 @@ def _changes(before: Measurement, after: Measurement) -> Iterator[Sequence[str]]
         if (old := before.groups.get(name)) is None:
             continue
         place = [f"{after.rate_rps:.4g}", name]
-        yield [*place, *_change("goodput /s", old.card.goodput_rps, new.card.goodput_rps)]
+        yield [*place, *_change("goodput /s", old.goodput_rps, new.goodput_rps)]
         for measure in (TARGET_NAMES[TTFT], TARGET_NAMES[TPOT]):
             values_s = [p90(_latencies(group)[measure]) for group in (old, new)]
             values = [value_s and value_s * 1000 for value_s in values_s]

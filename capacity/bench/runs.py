@@ -2,35 +2,38 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from capacity.bench.player import Player
 from capacity.bench.record import Record, Run
 from capacity.bench.server import Client
-from capacity.bench.source import Source
 from capacity.bench.sweep import Ladder
-from capacity.simulation.setting import Traffic
+from capacity.traffic import TAIL_S, Source, Traffic
 
 SETTLE_S = 0.5  # vLLM drops the requests of a closed connection within about 50 ms
 
 Plan = Iterable[tuple[float, Traffic]]  # each run's rate and schedule
 
 
-def at_rates(source: Source, rates_rps: Sequence[float | None]) -> Plan:
-    """With no rates, a trace at its own. Made up front, so that a mistake costs no run."""
-    plan = []
-    for rate_rps in rates_rps or [None]:
-        traffic = source.at(rate_rps)
-        scored = len(traffic.schedule.between(traffic.start_s, traffic.end_s).arrivals)
-        if not scored:
-            raise ValueError("no request arrives in the time scored; raise --rate or --duration")
-        own_rps = float(f"{scored / (traffic.end_s - traffic.start_s):.4g}")
-        plan.append((rate_rps or own_rps, traffic))
+def at_rates(source: Source, rates_rps: Sequence[float]) -> Plan:
+    """Made up front, so that a mistake costs no run."""
+    plan = [(rate_rps, source.at(rate_rps)) for rate_rps in rates_rps]
+    for _, traffic in plan:
+        traffic.check_not_empty()
     return plan
 
 
-def sweeping(source: Source, ladder: Ladder, record: Record) -> Iterator[tuple[float, Traffic]]:
-    """Each rate is chosen once the run before it is in the record."""
-    while rate_rps := ladder.next_rate([run.measurement for run in record.runs]):
+def at_own_times(source: Source) -> Plan:
+    traffic = source.whole_trace()
+    traffic.check_not_empty()
+    rate_rps = float(f"{traffic.scored_requests / traffic.duration_s:.4g}")
+    played = traffic.schedule.between(0, traffic.end_s + TAIL_S)
+    return [(rate_rps, replace(traffic, schedule=played))]
+
+
+def sweeping(source: Source, ladder: Ladder, done: list[Run]) -> Iterator[tuple[float, Traffic]]:
+    """Each rate is chosen once the run before it has been added to `done`."""
+    while rate_rps := ladder.next_rate([run.measurement for run in done]):
         yield rate_rps, source.at(rate_rps)
 
 

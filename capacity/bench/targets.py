@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from admission.policy import Slo
 from capacity.scoring import Result
 from capacity.simulation.run import Target
-from capacity.workloads import Arrival
+from capacity.workloads import UNGROUPED, Arrival
 
 DEFAULT_PERCENTILE = 90.0
-_UNGROUPED = Arrival(0, 0, 0).group
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +23,7 @@ class Targets:
 
     def judge(self, arrival: Arrival) -> Target:
         """A group is split at the threshold, so that all of its requests have the same targets."""
-        named = arrival.group != _UNGROUPED
+        named = arrival.group != UNGROUPED
         if self.is_long(arrival):
             return Target(f"{arrival.group} (long)" if named else "long", self.long)
         return Target(arrival.group if named else "short", self.short)
@@ -34,7 +33,7 @@ class Targets:
 class Answer(Result):
     """A result that is also held to targets on its longest token gap and its whole time."""
 
-    longest_gap_s: float | None = None
+    max_itl_s: float | None = None
     e2e_target_s: float | None = None
     prompt_tokens: int | None = None  # as the server counted them
 
@@ -42,7 +41,7 @@ class Answer(Result):
     def in_target(self) -> bool:
         return (
             super(Answer, self).in_target
-            and within(self.longest_gap_s, self.slo.itl_s)
+            and within(self.max_itl_s, self.slo.itl_s)
             and within(self.total_s, self.e2e_target_s)
         )
 

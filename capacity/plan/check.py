@@ -34,7 +34,7 @@ _SETTLING_S = 10.0  # for the gateway to learn the replicas' speed
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class BurstTrial:
     burstiness: float
     replicas_up: int
     attainment: float
@@ -44,18 +44,18 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
-    trials: list[Trial]
+class BurstCheck:
+    trials: list[BurstTrial]
     passed: bool  # under bursts, with the spares down
     replicas_needed: int | None  # the smallest fleet tried that passed, spares included
 
 
-def check_pool(pool: SizedPool, on_trial: Callable[[str], object] = lambda _: None) -> Check:
+def check_pool(pool: SizedPool, on_trial: Callable[[str], object] = lambda _: None) -> BurstCheck:
     question = pool.answer.question
     spare = question.headroom.spare
     serving = pool.fleet.replicas - spare
     bursty = max(question.load.burstiness, _LEAST_BURSTINESS)
-    trials: dict[tuple[float, int], Trial] = {}
+    trials: dict[tuple[float, int], BurstTrial] = {}
 
     def passes(burstiness: float, replicas_up: int) -> bool:
         if (burstiness, replicas_up) not in trials:
@@ -68,10 +68,10 @@ def check_pool(pool: SizedPool, on_trial: Callable[[str], object] = lambda _: No
     sizes = (math.ceil(serving * growth) for growth in _GROWTH)
     enough = next((size for size in sizes if passes(bursty, size)), None)
     ordered = [trials[key] for key in sorted(trials)]
-    return Check(ordered, enough == serving, enough + spare if enough else None)
+    return BurstCheck(ordered, enough == serving, enough + spare if enough else None)
 
 
-def _trial(pool: SizedPool, burstiness: float, replicas_up: int) -> Trial:
+def _trial(pool: SizedPool, burstiness: float, replicas_up: int) -> BurstTrial:
     question, deployment = pool.answer.question, pool.fleet.deployment
     load, shape = question.load, question.load.shape
     point = SteadyState(deployment, shape).at_rate(load.rate_rps / replicas_up)
@@ -98,7 +98,7 @@ def _trial(pool: SizedPool, burstiness: float, replicas_up: int) -> Trial:
         end_s=end_s,
     )
     card = run_weir(scenario, starting_policy([outline])).total
-    return Trial(
+    return BurstTrial(
         burstiness=burstiness,
         replicas_up=replicas_up,
         attainment=1.0 if card.attainment is None else card.attainment,

@@ -9,7 +9,7 @@ from itertools import pairwise
 from capacity.plan.errors import PlanError
 from capacity.plan.shape import Shape
 from capacity.traces import Trace
-from capacity.workloads import WORKLOADS, Arrival, Schedule
+from capacity.workloads import Arrival, Schedule, workload_named
 
 _MINUTE_S = 60.0
 _WORKLOAD_SAMPLE = 5000
@@ -71,9 +71,7 @@ def fixed_load(
 
 
 def workload_load(name: str, rate_rps: float) -> Load:
-    if name not in WORKLOADS:
-        raise PlanError(f"unknown workload {name!r}; use one of {', '.join(WORKLOADS)}")
-    sample = WORKLOADS[name](_WORKLOAD_SAMPLE / 600, 600, 0)
+    sample = workload_named(name)(_WORKLOAD_SAMPLE / 600, 600, 0)
     return Load(rate_rps, sample, f"the built-in workload {name}")
 
 

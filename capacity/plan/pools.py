@@ -55,7 +55,7 @@ class SizedPool:
 
 def recommend_pools(whole: Answer, options: LongPoolOptions) -> list[SizedPool]:
     """A short and a long pool for mixed traffic, else one; none if the targets cannot be met."""
-    one_pool = [SizedPool("main", whole, whole.best)] if whole.best else []
+    one_pool = [SizedPool("default", whole, whole.best)] if whole.best else []
     fitting = [fleet.deployment for fleet in whole.fleets]
     fitting += [rejection.deployment for rejection in whole.rejections if rejection.fits]
     if not fitting:

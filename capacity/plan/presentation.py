@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from admission.policy import Slo
+from capacity.figures import describe_slo, ms, share
 from capacity.headroom import NO_HEADROOM, Headroom
-from capacity.plan.check import REQUIRED_ATTAINMENT, Check
+from capacity.plan.check import REQUIRED_ATTAINMENT, BurstCheck
 from capacity.plan.evidence import MEANINGS, Evidence, caveats, evidence, gaps
 from capacity.plan.gpus import GIB, GPUS
 from capacity.plan.model_sources import load_model, presets
@@ -111,14 +111,8 @@ def _demand(question: Question) -> str:
     cached = f" ({shape.cached_tokens:,.0f} cached)" if shape.cached_tokens >= 1 else ""
     return (
         f"{_rate(question.load.rate_rps)} req/s, {shape.prompt_tokens:,.0f} tokens in{cached}, "
-        f"{shape.output_tokens:,.0f} out; {_targets(question.slo)}."
+        f"{shape.output_tokens:,.0f} out; {describe_slo(question.slo)}."
     )
-
-
-def _targets(slo: Slo) -> str:
-    named = {"TTFT": slo.ttft_s, "TPOT": slo.tpot_s}
-    given = [f"{name} {format_duration(limit)}" for name, limit in named.items() if limit]
-    return ", ".join(given) or "no latency targets"
 
 
 def _pool_blocks(pool: SizedPool, split: bool) -> Iterator[Block]:
@@ -213,7 +207,7 @@ def _rejection_blocks(answer: Answer) -> Iterator[Block]:
         yield Text(f"--json lists {len(rows) - _SHOWN_REJECTIONS} more.")
 
 
-def _check_blocks(check: Check) -> Iterator[Block]:
+def _check_blocks(check: BurstCheck) -> Iterator[Block]:
     wanted = f"{REQUIRED_ATTAINMENT:.0%} of requests in target"
     if check.passed:
         verdict = f"In the simulator, the pick keeps {wanted} under bursts, with its spares down."
@@ -229,15 +223,15 @@ def _check_blocks(check: Check) -> Iterator[Block]:
         )
     yield Text(verdict, strong=True)
     yield Table(
-        ["Arrivals", "Replicas up", "In target", "Shed", "P90 TTFT", "P90 TPOT"],
+        ["Arrivals", "Replicas up", "In target", "Shed", "P90 TTFT ms", "P90 TPOT ms"],
         [
             [
                 "Poisson" if trial.burstiness == 1 else f"bursty (CV {trial.burstiness:.1f})",
                 f"{trial.replicas_up:,}",
-                f"{trial.attainment:.1%}",
-                f"{trial.shed_share:.1%}",
-                _milliseconds(trial.ttft_p90_s),
-                _milliseconds(trial.tpot_p90_s),
+                share(trial.attainment),
+                share(trial.shed_share),
+                ms(trial.ttft_p90_s),
+                ms(trial.tpot_p90_s),
             ]
             for trial in check.trials
         ],
@@ -264,10 +258,6 @@ def _trust_blocks(plan: EstimatedPlan) -> Iterator[Block]:
 
 def _rate(rps: float) -> str:
     return f"{rps:,.0f}" if rps >= 1000 else f"{rps:.4g}" if rps >= 100 else f"{rps:.3g}"
-
-
-def _milliseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:,.0f} ms"
 
 
 def _billions(count: int) -> str:

@@ -5,9 +5,9 @@ from typing import Any
 
 from admission.policy import Policy, Slo
 from capacity.headroom import NO_HEADROOM, Headroom
-from capacity.plan.check import Check
+from capacity.plan.check import BurstCheck
 from capacity.plan.deployment import Deployment, EngineOptions, Layout
-from capacity.plan.evidence import MEANINGS, Evidence, caveats, evidence, gaps
+from capacity.plan.evidence import Evidence, caveats, evidence, gaps
 from capacity.plan.gpus import GIB
 from capacity.plan.outline import PoolOutline, starting_policy
 from capacity.plan.pools import SizedPool
@@ -21,7 +21,7 @@ _MODEL_LEN_STEP = 1024
 class EstimatedPlan:
     answer: Answer  # for all of the load in one pool
     pools: list[SizedPool]  # the recommendation; empty if no layout meets the targets
-    checks: dict[str, Check] = field(default_factory=dict)  # by pool
+    checks: dict[str, BurstCheck] = field(default_factory=dict)  # by pool
 
     @property
     def gpus(self) -> int:
@@ -50,7 +50,6 @@ class EstimatedPlan:
                 for rejection in self.answer.rejections
             ],
             "pools": [self._pool_json(pool) for pool in self.pools],
-            "evidence": {level.value: meaning for level, meaning in MEANINGS.items()},
             "notes": caveats(question),
         }
 
@@ -81,7 +80,7 @@ class MeasuredPlan:
 
     def policy(self) -> Policy:
         limits = self.options.max_num_seqs, self.options.max_num_batched_tokens
-        return starting_policy([PoolOutline("main", self.replicas, self.slo, *limits)])
+        return starting_policy([PoolOutline("default", self.replicas, self.slo, *limits)])
 
     def to_json(self) -> dict[str, Any]:
         layout = {

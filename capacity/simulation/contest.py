@@ -12,8 +12,8 @@ from capacity.simulation.fleet import ReplicaSpec
 from capacity.simulation.rivals import Rival
 from capacity.simulation.run import Scenario, Simulation
 from capacity.simulation.search import best_run
-from capacity.simulation.setting import Traffic
 from capacity.simulation.weir import Weir, judge_by_route
+from capacity.traffic import Traffic
 
 PROGRESS_INTERVAL_S = 0.2
 
@@ -78,7 +78,9 @@ def _doing(entrant: Entrant, progress: float, traffic: Traffic) -> str:
 def _start_worker(progress: MutableSequence[float]) -> None:
     global _progress
     _progress = progress
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
+    # The parent ends the pool, and does so with SIGTERM.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _play(traffic: Traffic, seed: int, numbered: tuple[int, Entrant]) -> Finisher:

@@ -1,26 +1,47 @@
 """A contest's results, as tables and as JSON."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from typing import Any
 
-from admission.policy import Slo
+from admission.policy import Mode, Slo
+from capacity.figures import UNKNOWN, describe_slo, share
 from capacity.report import Block, Heading, Table, Text
 from capacity.scoring import Percentiles, Scorecard, SizeBand
 from capacity.simulation.contest import Entrant, Finisher
 from capacity.simulation.search import FIXED_RIVALS, describe
-from capacity.units import format_duration
+from capacity.traffic import Traffic
 
 JSON_VERSION = 1
-_NONE = "-"
 
 
-def to_json(finishers: Sequence[Finisher], setting: dict[str, Any]) -> dict[str, Any]:
-    results = [asdict(finisher) for finisher in finishers]
-    return {"version": JSON_VERSION, "simulated": True, "setting": setting, "results": results}
+@dataclass(frozen=True)
+class Setting:
+    source: str
+    hardware: str
+    seed: int
+    traffic: Traffic
+    policies: Sequence[Entrant]
 
 
-def blocks(entrants: Sequence[Entrant], finishers: Sequence[Finisher]) -> Iterator[Block]:
+def to_json(setting: Setting, finishers: Sequence[Finisher]) -> dict[str, Any]:
+    return {
+        "version": JSON_VERSION,
+        "simulated": True,
+        "hardware": setting.hardware,
+        "source": setting.source,
+        "seed": setting.seed,
+        "warm_up_s": setting.traffic.start_s,
+        "duration_s": setting.traffic.duration_s,
+        "replicas": {entrant.name: _pool_sizes(entrant) for entrant in setting.policies},
+        "results": finishers,
+    }
+
+
+def blocks(setting: Setting, finishers: Sequence[Finisher]) -> Iterator[Block]:
+    yield from map(Text, _notes(setting))
     yield Heading("All routes")
     yield _overview(finishers)
     yield Text(
@@ -28,16 +49,37 @@ def blocks(entrants: Sequence[Entrant], finishers: Sequence[Finisher]) -> Iterat
         "took.\nIn target is their share of all requests, and kept their share of those served."
     )
     yield from _verdict(finishers)
-    for route in sorted({name for finisher in finishers for name in finisher.routes}):
-        slos = {each.slo: None for e in entrants for each in e.policy.routes if each.name == route}
-        yield Heading(f"Route {route}: {' / '.join(map(_targets, slos)) or 'no targets'}")
-        yield _route_table(route, finishers)
+    routes = [route for entrant in setting.policies for route in entrant.policy.routes]
+    for name in sorted({name for finisher in finishers for name in finisher.routes}):
+        slos = [replace(route.slo, itl_s=None) for route in routes if route.name == name]
+        targets = dict.fromkeys(map(describe_slo, slos or [Slo()]))
+        yield Heading(f"Route {name}: {' / '.join(targets)}")
+        yield _route_table(name, finishers)
     yield Heading("Shed, by prompt tokens")
     yield _shed_table(finishers)
     settings = [(each.name, describe(each.rival)) for each in finishers if each.rival]
     if any(text for _, text in settings):
         yield Heading("Rivals' settings")
         yield Table(["Rival", "Settings"], [row for row in settings if row[1]])
+
+
+def _notes(setting: Setting) -> Iterator[str]:
+    requests, duration_s = setting.traffic.scored_requests, setting.traffic.duration_s
+    yield f"Simulated: {setting.hardware}."
+    yield (
+        f"Traffic: {setting.source}; {requests:,} requests over {math.ceil(duration_s):,} s, "
+        f"{requests / duration_s:.3g} a second."
+    )
+    for entrant in setting.policies:
+        sizes = ", ".join(f"{count} in {pool}" for pool, count in _pool_sizes(entrant).items())
+        yield f"Replicas for {entrant.name}: {sizes}."
+        policy = entrant.policy
+        if any((route.mode or policy.mode) is Mode.OBSERVE for route in policy.routes):
+            yield f"{entrant.name} has routes in observe mode, which hold nothing back."
+
+
+def _pool_sizes(entrant: Entrant) -> Counter[str]:
+    return Counter(replica.pool for replica in entrant.replicas)
 
 
 def _overview(finishers: Sequence[Finisher]) -> Table:
@@ -49,7 +91,7 @@ def _overview(finishers: Sequence[Finisher]) -> Table:
             _figure(each.total.work),
             *_shares(each.total),
             f"{each.preemptions:,}",
-            _percent(each.cache_hit_rate),
+            share(each.cache_hit_rate),
         ]
         for each in finishers
     ]
@@ -78,7 +120,7 @@ def _verdict(finishers: Sequence[Finisher]) -> Iterator[Text]:
 
 def _route_table(route: str, finishers: Sequence[Finisher]) -> Table:
     columns = ["", "Offered", "Goodput", "In target", "Kept", "Shed"]
-    columns += ["TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99"]
+    columns += ["P50 TTFT", "P99 TTFT", "P50 TPOT", "P99 TPOT"]
     rows = [
         [
             each.name,
@@ -97,7 +139,7 @@ def _route_table(route: str, finishers: Sequence[Finisher]) -> Table:
 def _shed_table(finishers: Sequence[Finisher]) -> Table:
     columns = ["", *map(_band_name, finishers[0].sheds_by_prompt_size)]
     rows = [
-        [each.name, *(_percent(band.shed / band.offered) for band in each.sheds_by_prompt_size)]
+        [each.name, *(share(band.shed / band.offered) for band in each.sheds_by_prompt_size)]
         for each in finishers
     ]
     return Table(columns, rows)
@@ -107,25 +149,15 @@ def _band_name(band: SizeBand) -> str:
     return f"to {band.most_tokens:,}" if band.most_tokens else f"over {band.least_tokens - 1:,}"
 
 
-def _targets(slo: Slo) -> str:
-    named = {"TTFT": slo.ttft_s, "TPOT": slo.tpot_s}
-    targets = [f"{name} {format_duration(value)}" for name, value in named.items() if value]
-    return ", ".join(targets) or "no targets, so every answer counts"
-
-
 def _shares(card: Scorecard) -> list[str]:
-    return [_percent(card.attainment), _percent(card.kept), _percent(card.shed / card.offered)]
+    return [share(card.attainment), share(card.kept), share(card.shed / card.offered)]
 
 
 def _latencies(spread: Percentiles | None) -> list[str]:
     if spread is None:
-        return [_NONE, _NONE]
+        return [UNKNOWN, UNKNOWN]
     return [f"{s * 1000:.0f} ms" if s < 1 else f"{s:.1f} s" for s in (spread.p50, spread.p99)]
 
 
 def _figure(value: float) -> str:
     return f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-
-
-def _percent(share: float | None) -> str:
-    return _NONE if share is None else f"{share:.1%}"

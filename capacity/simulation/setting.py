@@ -1,8 +1,10 @@
-"""Turns what `weir simulate` was given into a fleet and a schedule."""
+"""Turns what `weir simulate` was given into a policy and a fleet."""
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+import msgspec
 
 from admission.policy import (
     ASSUMED_MAX_NUM_BATCHED_TOKENS,
@@ -18,8 +20,7 @@ from capacity.engine import EngineSettings
 from capacity.recordings import RecordedBackend
 from capacity.simulation.fleet import ReplicaSpec
 from capacity.step_model import StepModel
-from capacity.traces import Trace
-from capacity.workloads import Schedule, Workload
+from capacity.workloads import Workload
 
 # The policy for a run with no file, after the example in the README.
 DEFAULT_REPLICAS = 4
@@ -34,13 +35,6 @@ DEFAULT_WARM_UP_S = 30.0
 # GPU seconds asked of each replica a second when no rate is given. It can spare about 0.8.
 DEFAULT_LOAD = 1.25
 MAX_REPLICAS = 1000
-
-
-@dataclass(frozen=True)
-class Traffic:
-    schedule: Schedule
-    start_s: float  # of the window that is scored
-    end_s: float
 
 
 def default_policy(ttft_s: float | None, tpot_s: float | None) -> Policy:
@@ -89,8 +83,8 @@ def _as_recorded(backend: RecordedBackend) -> ReplicaSpec:
         max_model_len=info.max_model_len or default.max_model_len,
         prefix_caching=info.prefix_caching,
     )
-    speed = StepModel(*backend.speed_s, sequence_squared_s=0.0)
-    return ReplicaSpec(backend.pool, settings, speed, info.models, engines=max(1, info.engines))
+    speed = StepModel(**msgspec.structs.asdict(backend.speed), sequence_squared_s=0.0)
+    return ReplicaSpec(backend.pool, settings, speed, info.models, engines=info.engines)
 
 
 def _in_pool(spec: ReplicaSpec, pool: Pool) -> ReplicaSpec:
@@ -114,30 +108,3 @@ def overloading_rate_rps(workload: Workload, replicas: Sequence[ReplicaSpec]) ->
         costs_s = (speed.gpu_time_s(each.prompt_tokens, each.output_tokens) for each in sample)
         rate_rps += DEFAULT_LOAD / statistics.fmean(costs_s)
     return float(f"{rate_rps:.2g}")
-
-
-def generated(
-    workload: Workload,
-    rate_rps: float,
-    duration_s: float | None,
-    warm_up_s: float | None,
-    seed: int,
-) -> Traffic:
-    start_s = DEFAULT_WARM_UP_S if warm_up_s is None else warm_up_s
-    end_s = start_s + (duration_s or DEFAULT_DURATION_S)
-    return Traffic(
-        workload(rate_rps, end_s + max(start_s, DEFAULT_WARM_UP_S), seed), start_s, end_s
-    )
-
-
-def replayed(
-    trace: Trace, rate_rps: float | None, duration_s: float | None, warm_up_s: float | None
-) -> Traffic:
-    """All of a trace is scored, unless it is given a warm-up or cut short."""
-    schedule = trace.replay(rate_rps)
-    whole_s = len(schedule.arrivals) / (rate_rps or trace.rate_rps)
-    start_s = warm_up_s or 0.0
-    if start_s >= whole_s:
-        raise ValueError(f"the warm-up leaves nothing of a trace that lasts {whole_s:.4g}s")
-    end_s = min(whole_s, start_s + (duration_s or whole_s))
-    return Traffic(schedule, start_s, end_s)

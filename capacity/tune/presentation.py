@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from capacity.bench.presentation import describe_targets, ms, name_check, p90
+from capacity.bench.presentation import describe_targets, name_check
 from capacity.bench.targets import Targets
+from capacity.figures import ms, p90
 from capacity.report import Block, Cell, Code, Heading, HeatGrid, LineChart, Series, Table, Text
 from capacity.tune.search import Limits, Trial, ranked
+
+JSON_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Tuning:
-    engine: str  # what was measured, in words
-    simulated: bool
+    hardware: str | None  # what was simulated; None for a real engine
     source: str
     targets: Targets
     precision: float
@@ -47,14 +49,15 @@ def vllm_flags(limits: Limits) -> str:
     return "--max-num-seqs {} --max-num-batched-tokens {}".format(*limits)
 
 
-def summary(tuning: Tuning, pool_yaml: str | None) -> dict[str, Any]:
+def to_json(tuning: Tuning, pool_yaml: str | None) -> dict[str, Any]:
     def row(trial: Trial) -> dict[str, Any]:
+        runs = sorted(trial.measurements, key=lambda each: each.rate_rps)
         return trial.limits._asdict() | {
             "capacity_rps": trial.capacity.rate_rps if trial.finished else None,
             "raw_rps": trial.raw_rps,
             "broke_first": trial.capacity.broke_first,
-            "rejected": tuning.why_not(trial),
-            "runs": sorted(trial.measurements, key=lambda each: each.rate_rps),
+            "why_not": tuning.why_not(trial),
+            "runs": [each.to_json() for each in runs],
         }
 
     winner = None
@@ -66,9 +69,9 @@ def summary(tuning: Tuning, pool_yaml: str | None) -> dict[str, Any]:
             "config": pool_yaml,
         }
     return {
-        "version": 1,
-        "simulated": tuning.simulated,
-        "engine": tuning.engine,
+        "version": JSON_VERSION,
+        "simulated": tuning.hardware is not None,
+        "hardware": tuning.hardware,
         "source": tuning.source,
         "targets": tuning.targets,
         "reference_rps": tuning.reference_rps,
@@ -78,7 +81,8 @@ def summary(tuning: Tuning, pool_yaml: str | None) -> dict[str, Any]:
 
 
 def blocks(tuning: Tuning, pool_yaml: str | None) -> Iterator[Block]:
-    yield Text(f"{tuning.engine}. Traffic: {tuning.source}.")
+    engine = f"Simulated: {tuning.hardware}" if tuning.hardware else "Measured on a real engine"
+    yield Text(f"{engine}. Traffic: {tuning.source}.")
     yield Text(describe_targets(tuning.targets))
     yield Heading(f"SLO capacity in req/s, to within {tuning.precision:.1%}".replace(".0%", "%"))
     yield _grid(tuning)
@@ -141,9 +145,9 @@ def _trade(tuning: Tuning) -> Iterator[Block]:
             continue
         budget = trial.limits.max_num_batched_tokens
         for name, group in measurement.groups.items():
-            ttft_s, gap_s = p90(group.card.ttft_s), p90(group.longest_gap_s)
-            rows.append([name, f"{budget:,}", ms(ttft_s), ms(gap_s), ms(p90(group.card.tpot_s))])
-            for measure, value_s in (("TTFT", ttft_s), ("longest gap", gap_s)):
+            ttft_s, gap_s = p90(group.ttft_s), p90(group.max_itl_s)
+            rows.append([name, f"{budget:,}", ms(ttft_s), ms(gap_s), ms(p90(group.tpot_s))])
+            for measure, value_s in (("TTFT", ttft_s), ("max ITL", gap_s)):
                 if value_s:
                     lines.setdefault(f"{name}: {measure}", []).append((budget, value_s * 1000))
     if not rows:
@@ -153,7 +157,7 @@ def _trade(tuning: Tuning) -> Iterator[Block]:
         f"At {tuning.reference_rps:.4g} req/s with {seqs:,} sequences. A larger budget finishes "
         "long prompts in fewer steps, and each step holds running answers up for longer."
     )
-    columns = ("Group", "Budget", "P90 TTFT ms", "P90 longest gap ms", "P90 TPOT ms")
+    columns = ("Group", "Budget", "P90 TTFT ms", "P90 max ITL ms", "P90 TPOT ms")
     yield Table(columns, sorted(rows, key=lambda row: row[0]))
     series = [Series(name, points) for name, points in lines.items()]
     yield LineChart(
@@ -188,5 +192,5 @@ def _advice(tuning: Tuning, winner: Trial, pool_yaml: str) -> Iterator[Block]:
         yield Text("The largest budget won, so a larger one may do better. --itl bounds the gaps.")
     if not all(trial.finished or trial.error for trial in tuning.trials):
         yield Text("The search was not finished, so this is only the best so far.")
-    elif tuning.simulated:
+    elif tuning.hardware:
         yield Text("These figures are simulated. Confirm the best few with --command.")

@@ -12,15 +12,14 @@ from pathlib import Path
 
 import msgspec
 
-from capacity.bench import record
+from capacity import stored
 from capacity.bench.measurement import Measurement
 from capacity.bench.player import Player
 from capacity.bench.runs import SETTLE_S
 from capacity.bench.server import BenchError, Client, meet
-from capacity.bench.source import Source, digest
 from capacity.bench.sweep import Ladder
 from capacity.bench.targets import Answer, Targets
-from capacity.simulation.setting import Traffic
+from capacity.traffic import Source, Traffic, digest
 from capacity.tune.process import ServerProcess, free_port
 from capacity.tune.search import EngineError, Findings, Limits, Play
 
@@ -115,7 +114,7 @@ def _resumed(directory: Path, conditions: Mapping[str, object]) -> Iterator[Resu
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"another search is running in {directory}") from None
-        saved = record.load(path, SavedSearch, FORMAT, VERSION) if path.exists() else SavedSearch()
+        saved = stored.load(path, SavedSearch, FORMAT, VERSION) if path.exists() else SavedSearch()
         changed = [name for name in hashes if saved.conditions.get(name) != hashes[name]]
         if changed and any(trial.measurements for trial in saved.findings.trials):
             raise ValueError(
@@ -123,4 +122,4 @@ def _resumed(directory: Path, conditions: Mapping[str, object]) -> Iterator[Resu
                 "give another --state, or remove that directory"
             )
         saved.conditions = hashes
-        yield saved.findings, lambda: record.save(saved, path)
+        yield saved.findings, lambda: stored.save(saved, path)

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from admission.request import Outcome
 from capacity.bench.measurement import Measurement
-from capacity.bench.source import Source
 from capacity.bench.sweep import Capacity, Ladder, bracket, capacity_of
 from capacity.bench.targets import Answer
-from capacity.simulation.setting import Traffic
+from capacity.traffic import Source, Traffic
 
 # Raw throughput is read off one burst, which must refill the batch a few times.
 BURST_BATCHES = 4

@@ -18,8 +18,8 @@ from capacity.simulation.clock import Clock
 from capacity.simulation.fleet import ReplicaSpec
 from capacity.simulation.rivals import Balancer, Rival
 from capacity.simulation.run import Scenario, Simulation
-from capacity.simulation.setting import Traffic
 from capacity.step_model import StepModel
+from capacity.traffic import Traffic
 from capacity.tune.search import Limits, Play
 
 _ROUNDING_S = 1e-7  # a result's times have been through a subtraction
@@ -84,11 +84,11 @@ class SimulatedEngine:
                     for after_s in (answer.ttft_s, answer.total_s)
                 )
                 if last > first:
-                    answer.longest_gap_s = float(steps_s[first:last].max())
+                    answer.max_itl_s = float(steps_s[first:last].max())
                     gaps_s[answer.group].append(steps_s[first:last])
             answers.append(answer)
         gaps: dict[str, Gaps] = defaultdict(Gaps)
         for group, arrays in gaps_s.items():
             gaps[group].add(np.concatenate(arrays))
-        duration_s, percent = traffic.end_s - traffic.start_s, self.targets.percentile
+        duration_s, percent = traffic.duration_s, self.targets.percentile
         return measure(answers, gaps, rate_rps, duration_s, percent, tally.figures()), answers

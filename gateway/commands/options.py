@@ -1,4 +1,4 @@
-"""Flags that take a number with a unit, for the capacity commands."""
+"""Kinds of flag, for the capacity commands. A number may carry a unit."""
 
 import math
 from collections.abc import Callable
@@ -25,12 +25,16 @@ def number(text: str) -> float:
         raise ValueError("must be a number") from None
 
 
-def option(
-    panel: str, text: str, parse: Callable[[str], float] | None = None, least: float = _LEAST
-) -> Any:
-    if parse is None:
-        return typer.Option(help=text, rich_help_panel=panel)
+def switch(name: str, panel: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel)
 
+
+def text_option(panel: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
+    """With no `metavar`, help shows the choices of an enum."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar, **more)
+
+
+def option(panel: str, text: str, parse: Callable[[str], float], least: float = _LEAST) -> Any:
     def checked(given: str) -> float:
         try:
             value = parse(given)

@@ -1,6 +1,7 @@
 """`weir replica`."""
 
 import asyncio
+import errno
 from typing import Annotated
 
 import typer
@@ -11,30 +12,25 @@ from capacity.replica.server import Replica
 from capacity.replica.settings import ReplicaSettings
 from capacity.units import parse_count
 from gateway.commands.errors import fail
+from gateway.commands.options import option, switch
 
 _DEFAULT = ReplicaSettings()
 
 
-def _count(text: str) -> int:
-    try:
-        count = parse_count(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-    if count < 1:
-        raise typer.BadParameter("must be at least 1")
-    return count
-
-
-def _count_option(description: str) -> object:
-    return typer.Option(parser=_count, metavar="N", help=description, rich_help_panel="Engine")
+def _count_option(text: str) -> object:
+    return option("Engine", text, parse_count)
 
 
 def replica(
-    host: Annotated[str, typer.Option(help="Address to listen on.")] = _DEFAULT.host,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Address to listen on.")
+    ] = _DEFAULT.host,
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
     ] = 8000,
-    model: Annotated[str, typer.Option(help="The name it serves.")] = _DEFAULT.model,
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help="The name it serves.")
+    ] = _DEFAULT.model,
     max_num_seqs: Annotated[int, _count_option("Sequences in a step.")] = _DEFAULT.max_num_seqs,
     max_num_batched_tokens: Annotated[
         int, _count_option("Tokens in a step.")
@@ -46,13 +42,15 @@ def replica(
         typer.Option(min=0.001, max=1000, metavar="N", help="Multiplies the time of every step."),
     ] = _DEFAULT.slowdown,
     no_prefix_caching: Annotated[
-        bool, typer.Option("--no-prefix-caching", help="Do not reuse the KV of known prefixes.")
+        bool, switch("--no-enable-prefix-caching", "Engine", "Do not reuse the KV of prefixes.")
     ] = False,
     stream_interval: Annotated[int, _count_option("Tokens in an event.")] = 1,
     max_num_queued_reqs: Annotated[
         int | None, _count_option("Answer 503 beyond this many running and waiting.")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Require this bearer token.")
+    ] = None,
 ) -> None:
     """Run a simulated vLLM replica, as fast as Llama-3.1-8B on one H100. It needs no GPU.
 
@@ -82,6 +80,8 @@ async def _serve(server: Replica) -> None:
     except ValueError as error:
         fail(error)
     except OSError as error:
-        fail(f"Cannot listen on {server.url}: {error.strerror}")
+        in_use = error.errno == errno.EADDRINUSE
+        cause = "the port is in use. Choose another with --port" if in_use else error.strerror
+        fail(f"Cannot listen on {server.url}: {cause}")
     print(f"Simulated replica of {server.settings.model!r} on {server.url}", flush=True)
     await run_until_stopped(server, asyncio.Event())

@@ -1,34 +1,35 @@
 """`weir simulate`: a policy against a simulated fleet, beside its rivals."""
 
 import contextlib
-import json
-import math
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.markup import escape
 
-from admission.policy import Mode, Policy
-from capacity.plan.simulated import simulated_replica
-from capacity.report import Text, print_report
+from admission.policy import Policy
 from capacity.simulation import presentation, setting
 from capacity.simulation.contest import Entrant, Finisher, contest
+from capacity.simulation.fleet import ReplicaSpec
 from capacity.simulation.search import FIXED_RIVALS, RIVALS
-from capacity.traces import Trace, load_trace
+from capacity.traffic import Source, Traffic
 from capacity.units import parse_count, parse_duration, parse_tpot, parse_ttft
-from capacity.workloads import WORKLOADS, Workload
+from gateway.commands.capacity_flags import (
+    HARDWARE,
+    TRAFFIC,
+    HardwareFlags,
+    TrafficFlags,
+    with_flag_groups,
+)
 from gateway.commands.errors import fail, load_or_fail
-from gateway.commands.options import number, option
+from gateway.commands.experiment import INTERRUPTED, OUTPUT, OutputFlags, note, progress
+from gateway.commands.options import number, option, text_option
 
-_POLICY, _TRAFFIC, _FLEET, _OUTPUT = "Policy", "Traffic", "Fleet", "Output"
-_INTERRUPTED = 130
+_POLICY = "Policy"
 
 
 class Rivals(StrEnum):
@@ -40,137 +41,119 @@ class Rivals(StrEnum):
 _RIVAL_NAMES = {Rivals.ALL: RIVALS, Rivals.UNTUNED: tuple(FIXED_RIVALS), Rivals.NONE: ()}
 
 
-def simulate(
-    config: Annotated[Path | None, option(_POLICY, "The gateway's configuration file.")] = None,
-    compare: Annotated[Path | None, option(_POLICY, "A second file, shown beside it.")] = None,
-    ttft: Annotated[float | None, option(_POLICY, "With no file: 400ms.", parse_ttft)] = None,
-    tpot: Annotated[float | None, option(_POLICY, "With no file: 40ms.", parse_tpot)] = None,
-    workload: Annotated[
-        str | None, option(_TRAFFIC, f"One of {', '.join(WORKLOADS)}. Default: mixed.")
-    ] = None,
-    trace: Annotated[
-        Path | None, option(_TRAFFIC, "A CSV or JSON-lines trace, or the gateway's recordings.")
-    ] = None,
-    sample: Annotated[
-        bool,
-        typer.Option(
-            "--sample", help="Draw the trace's lengths at Poisson times.", rich_help_panel=_TRAFFIC
-        ),
-    ] = False,
+@dataclass(frozen=True)
+class _PolicyFlags:
+    config: Annotated[
+        Path | None, text_option(_POLICY, "FILE", "The gateway's configuration.", "--config", "-c")
+    ] = None
+    compare: Annotated[
+        Path | None, text_option(_POLICY, "FILE", "A second one, shown beside it.")
+    ] = None
+    ttft: Annotated[float | None, option(_POLICY, "With no file: 400ms.", parse_ttft)] = None
+    tpot: Annotated[float | None, option(_POLICY, "With no file: 40ms.", parse_tpot)] = None
+
+    def policies(self) -> dict[str, Policy]:
+        config, compare = self.config, self.compare
+        if config is None:
+            if compare:
+                raise ValueError("--compare needs a --config to compare with")
+            return {"Weir": setting.default_policy(self.ttft, self.tpot)}
+        if self.ttft or self.tpot:
+            raise ValueError(
+                "with --config, the targets come from its routes, not --ttft or --tpot"
+            )
+        if compare is None:
+            return {"Weir": load_or_fail(config, offline=True).policy}
+        if compare == config:
+            raise ValueError("--compare names the same file as --config")
+        policies = {}
+        for path in config, compare:
+            name = path if config.name == compare.name else path.name
+            policies[f"Weir ({name})"] = load_or_fail(path, offline=True).policy
+        return policies
+
+
+@dataclass(frozen=True)
+class _TrafficFlags(TrafficFlags):
     rate: Annotated[
         float | None,
-        option(_TRAFFIC, "Requests a second. Default: a trace's own, or an overload.", number),
-    ] = None,
+        option(TRAFFIC, "Requests a second. Default: a trace's own, or an overload.", number),
+    ] = None
     duration: Annotated[
-        float | None, option(_TRAFFIC, "Scored. Default: 90s, or a whole trace.", parse_duration)
-    ] = None,
+        float | None, option(TRAFFIC, "Scored. Default: 90s, or a whole trace.", parse_duration)
+    ] = None
     warm_up: Annotated[
         float | None,
-        option(_TRAFFIC, "Played first. Default: 30s; 0 for a trace.", parse_duration, least=0),
-    ] = None,
-    non_streaming: Annotated[
-        bool,
-        typer.Option("--non-streaming", help="No request streams.", rich_help_panel=_TRAFFIC),
-    ] = False,
-    seed: Annotated[int, option(_TRAFFIC, "The same seed gives the same result.")] = 1,
+        option(TRAFFIC, "Played first. Default: 30s; 0 for a trace.", parse_duration, least=0),
+    ] = None
+
+    def traffic(self, source: Source, replicas: tuple[ReplicaSpec, ...]) -> Traffic:
+        if source.trace:
+            return source.whole_trace(self.rate)
+        duration_s = self.duration or setting.DEFAULT_DURATION_S
+        warm_up_s = setting.DEFAULT_WARM_UP_S if self.warm_up is None else self.warm_up
+        rate_rps = self.rate or setting.overloading_rate_rps(source.workload, replicas)
+        return replace(source, duration_s=duration_s, warm_up_s=warm_up_s).at(rate_rps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Flags:
+    policy: _PolicyFlags
+    traffic: _TrafficFlags
+    hardware: HardwareFlags
     replicas: Annotated[
-        list[str] | None, option(_FLEET, "N for every pool, or POOL=N. Default: as configured.")
-    ] = None,
-    model: Annotated[str | None, option(_FLEET, "As for `weir plan`, with --gpu.")] = None,
-    gpu: Annotated[str | None, option(_FLEET, "Default: as recorded, or an H100.")] = None,
-    tp: Annotated[int | None, option(_FLEET, "GPUs in each replica.", parse_count)] = None,
+        list[str] | None,
+        text_option(HARDWARE, "N", "For every pool, or POOL=N. Default: as configured."),
+    ] = None
     rivals: Annotated[
-        Rivals | None, option(_OUTPUT, "Tuning is slow. Default: all; none with --compare.")
-    ] = None,
-    jobs: Annotated[
-        int | None, option(_OUTPUT, "Processes. Default: one a core.", parse_count)
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON.", rich_help_panel=_OUTPUT)
-    ] = False,
-) -> None:
+        Rivals | None,
+        text_option(OUTPUT, None, "Tuning is slow. Default: all; none with --compare."),
+    ] = None
+    jobs: Annotated[int | None, option(OUTPUT, "Processes. Default: one a core.", parse_count)] = (
+        None
+    )
+    output: OutputFlags
+
+
+@with_flag_groups
+def simulate(flags: _Flags) -> None:
     """Replay traffic under a policy, in virtual time.
 
     weir simulate --config weir.yaml --workload mixed --rate 60
     """
+    rivals = flags.rivals or (Rivals.NONE if flags.policy.compare else Rivals.ALL)
     try:
-        policies = _policies(config, compare, ttft, tpot)
-        if bool(model) != bool(gpu) or (tp and not gpu):
-            raise ValueError("--model and --gpu go together, and --tp needs both")
-        if trace and workload:
-            raise ValueError("give --workload or --trace, not both")
-        if sample and not trace:
-            raise ValueError("--sample needs a --trace to draw from")
-        loaded = load_trace(trace) if trace else None
-        recorded = loaded.backends if loaded else ()
-        hardware = simulated_replica(model, gpu, tp) if model and gpu else None
-        counts = _replica_counts(replicas or [], list(policies.values()))
-        entrants = [
-            Entrant(name, policy, setting.fleet_for(policy, counts, hardware, recorded))
-            for name, policy in policies.items()
+        flags.output.check()
+        stage = _stage(flags)
+        entrants = [*stage.policies]
+        entrants += [
+            replace(entrants[0], name=name, is_rival=True) for name in _RIVAL_NAMES[rivals]
         ]
-        if loaded and loaded.timed and not sample:
-            traffic = setting.replayed(loaded, rate, duration, warm_up)
-        else:
-            source = loaded.sample if loaded else _workload(workload or "mixed")
-            rate = rate or setting.overloading_rate_rps(source, entrants[0].replicas)
-            traffic = setting.generated(source, rate, duration, warm_up, seed)
-        if non_streaming:
-            traffic = replace(traffic, schedule=traffic.schedule.with_all(streaming=False))
-        scored = len(traffic.schedule.between(traffic.start_s, traffic.end_s).arrivals)
-        if not scored:
-            raise ValueError("no request arrives in the time scored; raise --rate or --duration")
+        finishers = _play(entrants, stage.traffic, stage.seed, flags.jobs or os.cpu_count() or 1)
+        if finishers:
+            blocks = list(presentation.blocks(stage, finishers))
+            flags.output.deliver("Weir simulation", blocks, presentation.to_json(stage, finishers))
     except ValueError as error:
         fail(error)
-
-    speeds = "as the gateway learned them" if recorded else "of Llama-3.1-8B on an H100"
-    facts = {
-        "traffic": str(trace or workload or "mixed"),
-        "requests": scored,
-        "duration_s": traffic.end_s - traffic.start_s,
-        "warm_up_s": traffic.start_s,
-        "seed": seed,
-        "speeds": f"of {model} on {gpu}" if hardware else speeds,
-        "replicas": {each.name: Counter(r.pool for r in each.replicas) for each in entrants},
-    }
-    notes = list(_notes(entrants, traffic, facts["traffic"], scored, facts["speeds"], loaded))
-    names = _RIVAL_NAMES[rivals or (Rivals.NONE if compare else Rivals.ALL)]
-    entrants += [replace(entrants[0], name=name, is_rival=True) for name in names]
-    finishers = _play(entrants, traffic, seed, jobs or os.cpu_count() or 1)
-    if as_json:
-        print(json.dumps(presentation.to_json(finishers, facts), indent=2))
-    elif finishers:
-        print_report([*map(Text, notes), *presentation.blocks(entrants, finishers)])
     if len(finishers) < len(entrants):
-        typer.echo(f"Interrupted after {len(finishers)} of {len(entrants)} runs.", err=True)
-        raise typer.Exit(_INTERRUPTED)
+        note(f"Interrupted after {len(finishers)} of {len(entrants)} runs.")
+        raise typer.Exit(INTERRUPTED)
 
 
-def _policies(
-    config: Path | None, compare: Path | None, ttft_s: float | None, tpot_s: float | None
-) -> dict[str, Policy]:
-    if config is None:
-        if compare:
-            raise ValueError("--compare needs a --config to compare with")
-        return {"Weir": setting.default_policy(ttft_s, tpot_s)}
-    if ttft_s or tpot_s:
-        raise ValueError("with --config, the targets come from its routes, not --ttft or --tpot")
-    if compare is None:
-        return {"Weir": load_or_fail(config, offline=True).policy}
-    if compare == config:
-        raise ValueError("--compare names the same file as --config")
-    return {
-        f"Weir ({path if config.name == compare.name else path.name})": (
-            load_or_fail(path, offline=True).policy
-        )
-        for path in (config, compare)
-    }
-
-
-def _workload(name: str) -> Workload:
-    if name not in WORKLOADS:
-        raise ValueError(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
-    return WORKLOADS[name]
+def _stage(flags: _Flags) -> presentation.Setting:
+    policies = flags.policy.policies()
+    hardware = flags.hardware.replica()
+    source = flags.traffic.source()
+    counts = _replica_counts(flags.replicas or [], list(policies.values()))
+    entrants = [
+        Entrant(name, policy, setting.fleet_for(policy, counts, hardware, source.recorded))
+        for name, policy in policies.items()
+    ]
+    traffic = flags.traffic.traffic(source, entrants[0].replicas)
+    traffic.check_not_empty()
+    as_recorded = source.recorded and not hardware
+    name = "replicas as the gateway learned them" if as_recorded else flags.hardware.name
+    return presentation.Setting(source.name, name, source.seed, traffic, entrants)
 
 
 def _replica_counts(given: list[str], policies: list[Policy]) -> dict[str | None, int]:
@@ -186,41 +169,25 @@ def _replica_counts(given: list[str], policies: list[Policy]) -> dict[str | None
     return counts
 
 
-def _notes(
-    entrants: Sequence[Entrant],
-    traffic: setting.Traffic,
-    source: object,
-    scored: int,
-    speeds: object,
-    trace: Trace | None,
-) -> Iterator[str]:
-    duration_s = traffic.end_s - traffic.start_s
-    yield (
-        f"Simulated: {scored:,} requests of {source} over {math.ceil(duration_s):,} s "
-        f"({scored / duration_s:.3g} a second), with the speeds {speeds}."
-    )
-    if trace and not trace.timed:
-        yield "The trace has no arrival times, so its lengths were drawn at Poisson times."
-    for entrant in entrants:
-        pools = Counter(replica.pool for replica in entrant.replicas)
-        sizes = ", ".join(f"{count} in {pool}" for pool, count in pools.items())
-        yield f"Replicas for {entrant.name}: {sizes}."
-        policy = entrant.policy
-        if any((route.mode or policy.mode) is Mode.OBSERVE for route in policy.routes):
-            yield f"{entrant.name} has routes in observe mode, which hold nothing back."
-
-
-def _play(
-    entrants: list[Entrant], traffic: setting.Traffic, seed: int, jobs: int
-) -> list[Finisher]:
-    """Ctrl-C keeps the runs that have finished."""
+def _play(entrants: list[Entrant], traffic: Traffic, seed: int, jobs: int) -> list[Finisher]:
+    """An interruption keeps the runs that have finished."""
     finished = {}
-    console = Console(stderr=True)
-    with console.status("Simulating") as status, contextlib.suppress(KeyboardInterrupt):
-        runs = contest(entrants, traffic, seed, jobs, lambda text: status.update(escape(text)))
-        with contextlib.closing(runs):
-            for finisher in runs:
-                finished[finisher.name] = finisher
-                if not console.is_terminal and len(entrants) > 1:
-                    typer.echo(f"{len(finished)} of {len(entrants)}: {finisher.name}", err=True)
+    with (
+        progress() as show,
+        _until_stopped(),
+        contextlib.closing(contest(entrants, traffic, seed, jobs, show)) as runs,
+    ):
+        for finisher in runs:
+            finished[finisher.name] = finisher
     return [finished[entrant.name] for entrant in entrants if entrant.name in finished]
+
+
+@contextlib.contextmanager
+def _until_stopped() -> Iterator[None]:
+    """SIGTERM ends the block as Ctrl-C does, or the workers would run on with no parent."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -13,10 +13,10 @@ from capacity.bench.caveats import Evidence, caveats
 from capacity.bench.engines import EngineTally
 from capacity.bench.measurement import EngineFigures, Gaps, measure
 from capacity.bench.server import BenchError, Server, base_url
-from capacity.bench.source import from_trace, from_workloads
 from capacity.bench.sweep import Ladder, capacity_of
 from capacity.bench.targets import Answer, Targets
 from capacity.replica.tokens import split
+from capacity.traffic import from_trace, from_workloads
 from capacity.workloads import Arrival
 
 SLO = Slo(0.4, 0.04)
@@ -45,8 +45,8 @@ def test_a_target_holds_until_more_than_its_percentile_allows_miss_it():
 def test_a_refusal_is_a_miss_and_a_cancellation_is_not():
     shed, left = answer(outcome=Outcome.OVERLOADED), answer(outcome=Outcome.CANCELLED)
     assert broken([answer()] * 88 + [shed] * 6 + [answer(ttft_s=1)] * 6) == [("chat", "ttft")]
-    assert broken([answer()] * 8 + [shed] * 2)[0] == ("chat", "refusals")
-    assert broken([answer()] * 8 + [answer(outcome=Outcome.REJECTED)] * 2)[0] == ("chat", "errors")
+    assert broken([answer()] * 8 + [shed] * 2)[0] == ("chat", "shed")
+    assert broken([answer()] * 8 + [answer(outcome=Outcome.REJECTED)] * 2)[0] == ("chat", "failed")
     assert measured([answer()] * 5 + [left] * 5).holds
 
 
@@ -56,11 +56,11 @@ def test_a_small_group_that_misses_is_not_hidden_by_a_large_one():
 
 
 def test_targets_on_the_gap_and_the_whole_time_count_against_goodput():
-    stalled = answer(slo=replace(SLO, itl_s=0.1), longest_gap_s=0.2)
+    stalled = answer(slo=replace(SLO, itl_s=0.1), max_itl_s=0.2)
     slow = answer(e2e_target_s=0.15)
     assert broken([stalled]) == [("chat", "itl")]
     assert broken([slow]) == [("chat", "e2e")]
-    assert measured([stalled, slow, answer()]).total.card.in_target == 1
+    assert measured([stalled, slow, answer()]).total.in_target == 1
 
 
 def test_an_answer_that_did_not_stream_is_judged_end_to_end():

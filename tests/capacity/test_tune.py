@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 
 from admission.policy import Slo
-from capacity.bench.source import from_lengths
 from capacity.bench.sweep import Ladder
 from capacity.bench.targets import Targets
 from capacity.engine import EngineSettings
-from capacity.simulation.setting import Traffic
 from capacity.step_model import StepModel
+from capacity.traffic import Traffic, from_lengths
 from capacity.tune.search import EngineError, Findings, Limits, Search, grid, ranked
 from capacity.tune.simulated import SimulatedEngine
 from capacity.workloads import Arrival, Schedule
@@ -46,9 +45,9 @@ async def test_raw_throughput_is_that_of_a_full_engine():
 def test_a_larger_budget_trades_token_gaps_for_a_long_prompts_ttft():
     traffic = Traffic(Schedule([Arrival(0, 100, 200), Arrival(0.1, 16_000, 5)]), 0, 1)
     small, large = (ENGINE.play(Limits(64, budget), 1, traffic)[0].groups for budget in (512, 8192))
-    assert large["long"].card.ttft_s.p50 < small["long"].card.ttft_s.p50
-    assert small["short"].longest_gap_s.p50 < 0.03
-    assert large["short"].longest_gap_s.p50 > StepModel().step_s(8000, 1, 0, 0)
+    assert large["long"].ttft_s.p50 < small["long"].ttft_s.p50
+    assert small["short"].max_itl_s.p50 < 0.03
+    assert large["short"].max_itl_s.p50 > StepModel().step_s(8000, 1, 0, 0)
 
 
 async def test_a_search_that_is_cut_off_repeats_no_run_and_ends_the_same():

@@ -7,7 +7,7 @@ from capacity.bench.bodies import Endpoint
 from capacity.bench.player import Player
 from capacity.bench.server import Client, meet
 from capacity.bench.targets import Targets
-from capacity.simulation.setting import Traffic
+from capacity.traffic import Traffic
 from capacity.workloads import Arrival, Schedule
 from tests.contract.real_vllm import contract
 

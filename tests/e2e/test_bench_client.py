@@ -13,7 +13,7 @@ from capacity.bench.player import Player
 from capacity.bench.server import Client, Server, meet
 from capacity.bench.targets import Targets
 from capacity.simulation.rivals import Rival
-from capacity.simulation.setting import Traffic
+from capacity.traffic import Traffic
 from capacity.workloads import Arrival, Schedule
 from tests.harness import PATIENCE_S, require_program, wait_until
 from tests.scripted import DONE, ROLE, error, event, token
@@ -56,7 +56,7 @@ async def test_requests_keep_leaving_while_the_server_answers_none(start_replica
     run = asyncio.create_task(player.play(1))
     await wait_until(lambda: replica.count("/v1/chat/completions") == 152)
     replica.thaw()
-    assert (await run).total.card.served == 150
+    assert (await run).total.served == 150
 
 
 async def test_a_late_client_says_so_and_times_from_the_schedule(start_replica):
@@ -151,7 +151,7 @@ async def test_preemptions_and_queue_time_are_read_behind_a_gateway(start_replic
     replica.thaw()
     measurement = await run
     assert measurement.engine.preemptions > 0
-    assert measurement.total.card.queue_s is not None
+    assert measurement.total.queue_s is not None
 
 
 async def test_stopping_keeps_what_ended_and_aborts_the_rest(start_replica):
@@ -162,7 +162,7 @@ async def test_stopping_keeps_what_ended_and_aborts_the_rest(start_replica):
     await wait_until(lambda: player.answers)
     stop.set()
     measurement = await run
-    assert (measurement.interrupted, measurement.total.card.served) == (True, 1)
+    assert (measurement.interrupted, measurement.total.served) == (True, 1)
     assert any("1 requests in flight" in warning for warning in measurement.warnings)
     await wait_until(lambda: replica.sequences == 0)
 
@@ -179,5 +179,5 @@ async def test_the_races_haproxy_keeps_to_its_cap_and_sheds_the_rest(start_repli
         run = asyncio.create_task(player.play(1))
         await wait_until(lambda: len(player.answers) == 3)
         replica.thaw()
-        card = (await run).total.card
+        card = (await run).total
     assert (card.served, card.shed, replica.peak_sequences) == (2, 3, 2)

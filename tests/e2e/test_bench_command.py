@@ -34,7 +34,7 @@ async def test_a_sweep_is_recorded_without_secrets_then_replayed_and_compared(
     assert (status, summary["version"], summary["labels"]) == (0, 1, {"gpu": "none"})
     assert summary["capacity"] == {"rate_rps": 60, "broke_at_rps": None, "broke_first": None}
     run = summary["runs"][0]
-    assert run["cost_per_answer"] == pytest.approx(0.002 / run["total"]["card"]["goodput_rps"])
+    assert run["cost_per_answer"] == pytest.approx(0.002 / run["total"]["goodput_rps"])
     assert "s3cret" not in output + path.read_text()
 
     again = f"--replay {path} --tpot 0.001ms --save again.json --html report.html"
@@ -63,7 +63,7 @@ async def test_ctrl_c_keeps_what_was_measured(start_replica, cleanup, tmp_path):
     assert await program.wait() == 130
     measurement = json.loads((tmp_path / "cut.json").read_text())["runs"][0]["measurement"]
     assert measurement["interrupted"]
-    assert measurement["total"]["card"]["served"] > 0
+    assert measurement["total"]["served"] > 0
     assert measurement["duration_s"] < 100
     assert "Goodput" in program.output()
 

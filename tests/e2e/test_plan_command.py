@@ -29,7 +29,7 @@ def test_a_measured_capacity_needs_no_model_and_shows_its_arithmetic(tmp_path):
     shown = weir(f"plan --capacity 8 --rate 19 --write-config {tmp_path}/weir.yaml").stdout
     assert "8 x (1 - 0.2) = 6.4" in shown
     assert "6.4 x (4 - 1) / 4 = 4.8" in shown
-    assert len(load_settings(tmp_path / "weir.yaml").policy.pools["main"].backends) == 4
+    assert len(load_settings(tmp_path / "weir.yaml").policy.pools["default"].backends) == 4
 
 
 def test_a_mixed_trace_yields_a_configuration_that_passes_check(tmp_path):

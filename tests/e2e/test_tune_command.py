@@ -34,7 +34,7 @@ def test_the_winner_comes_as_vllm_flags_and_a_pool_that_loads(tmp_path):
     assert found["winner"]["vllm_flags"] == "--max-num-seqs 64 --max-num-batched-tokens 1024"
     pool = settings_from_text(found["winner"]["config"]).policy.pools["chat"]
     assert (pool.max_num_seqs, pool.max_num_batched_tokens) == (64, 1024)
-    assert [bool(trial["rejected"]) for trial in found["trials"]] == [True, True, True, False]
+    assert [bool(trial["why_not"]) for trial in found["trials"]] == [True, True, True, False]
     page = (tmp_path / "report.html").read_text()
     assert "Simulated" in page
     assert "TTFT against token gaps" in page
@@ -52,7 +52,7 @@ def test_a_real_search_outlives_a_failed_start_and_resumes(tmp_path):
     arguments += ["--state", str(tmp_path / "state")]
     first = json.loads(tune(*arguments).stdout)
     assert (first["simulated"], first["winner"]["max_num_seqs"]) == (False, 8)
-    assert "exited with 3: ValueError: out of memory" in first["trials"][1]["rejected"]
+    assert "exited with 3: ValueError: out of memory" in first["trials"][1]["why_not"]
 
     assert json.loads(tune(*arguments).stdout) == first
     started = (tmp_path / "started").read_text().split()

@@ -55,6 +55,6 @@ async def test_the_walkthrough_leads_from_a_trace_to_a_gateway_that_serves_it(
     await wait_until(all_healthy, PATIENCE_S, interval_s=0.2)
     await run("check", check.replace("--duration 60s", "--duration 200ms"))
     measurement = json.loads((tmp_path / "sized.json").read_text())["runs"][0]["measurement"]
-    assert measurement["total"]["card"]["served"] > 0
-    assert measurement["total"]["card"]["failed"] == 0
+    assert measurement["total"]["served"] > 0
+    assert measurement["total"]["failed"] == 0
     assert "Weir benchmark" in (tmp_path / "sized.html").read_text()

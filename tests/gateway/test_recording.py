@@ -6,6 +6,7 @@ from admission.controller import Controller
 from admission.policy import Match, Policy, Pool, Route
 from admission.request import Outcome, Request, Ticket
 from admission.signals import BackendInfo
+from capacity.recordings import RecordedSpeed
 from capacity.traces import TraceError, load_trace
 from gateway import recording
 from gateway.config.settings import Recording
@@ -53,8 +54,8 @@ def test_a_recording_replays_its_requests_and_the_learned_speeds(tmp_path):
     assert first.prefix[0] == second.prefix[0] and first.prefix[1] != second.prefix[1]
     assert (shed.output_tokens, shed.cancel_after_s) == (20, None)
     assert (cancelled.output_tokens, cancelled.cancel_after_s) == (20, 2)
-    assert [(each.pool, each.info, each.speed_s) for each in trace.backends] == [
-        ("main", backend.info, backend.speed.coefficients_s)
+    assert [(each.pool, each.info, each.speed) for each in trace.backends] == [
+        ("main", backend.info, RecordedSpeed(*backend.speed.coefficients_s))
     ]
 
 
@@ -103,7 +104,7 @@ def test_a_file_still_being_written_can_be_read(tmp_path):
 def test_a_recording_from_a_later_release_is_refused(tmp_path):
     file = tmp_path / "later.jsonl"
     file.write_text(json.dumps({"type": "weir-recording", "version": 2}) + "\n")
-    with pytest.raises(TraceError, match="version 2 recording"):
+    with pytest.raises(TraceError, match="has version 2, and this Weir reads version 1"):
         load_trace(file)
 
 

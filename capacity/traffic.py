@@ -1,4 +1,4 @@
-"""Where a benchmark's traffic comes from, at whatever rate is asked for."""
+"""An experiment's traffic: where it comes from, and the part of it that is scored."""
 
 import hashlib
 import itertools
@@ -10,29 +10,54 @@ from pathlib import Path
 
 import msgspec
 
-from capacity.simulation import setting
-from capacity.simulation.setting import Traffic
+from capacity.recordings import RecordedBackend
 from capacity.traces import Trace, load_trace
 from capacity.workloads import (
     HASH_TOKENS,
-    MAX_ARRIVALS,
-    WORKLOADS,
+    MAX_TOKENS,
     Arrival,
     Schedule,
     Workload,
+    check_size,
     poisson_times,
+    workload_named,
 )
 
 DEFAULT_DURATION_S = 60.0
 DEFAULT_WARM_UP_S = 15.0
-MAX_TOKENS = 10_000_000  # in one prompt or answer: the longest context on offer
+TAIL_S = 30.0  # the load stays on after the window, so that its last requests do not end alone
+
+
+@dataclass(frozen=True)
+class Traffic:
+    schedule: Schedule
+    start_s: float  # of the window that is scored
+    end_s: float
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+    @property
+    def scored_requests(self) -> int:
+        return sum(map(self.is_scored, self.schedule.arrivals))
+
+    def is_scored(self, arrival: Arrival) -> bool:
+        return self.start_s <= arrival.at_s < self.end_s
+
+    def check_not_empty(self) -> None:
+        if not self.scored_requests:
+            raise ValueError("no request arrives in the time scored; raise --rate or --duration")
 
 
 @dataclass(frozen=True)
 class Source:
+    """Traffic at whatever rate is asked for."""
+
     name: str
     workload: Workload
     trace: Trace | None = None  # only if it can be played at its own times
+    recorded: tuple[RecordedBackend, ...] = ()
     duration_s: float | None = None
     warm_up_s: float | None = None
     seed: int = 1
@@ -42,23 +67,29 @@ class Source:
     def window_s(self) -> float:
         return self.duration_s or DEFAULT_DURATION_S
 
-    def at(self, rate_rps: float | None) -> Traffic:
-        """With no rate, the trace at its own times."""
-        if rate_rps is not None:
-            warm_up_s = DEFAULT_WARM_UP_S if self.warm_up_s is None else self.warm_up_s
-            traffic = setting.generated(
-                self.workload, rate_rps, self.window_s, warm_up_s, self.seed
-            )
-        elif self.trace:
-            traffic = setting.replayed(self.trace, None, self.duration_s, self.warm_up_s)
-            tail_s = traffic.end_s + setting.DEFAULT_WARM_UP_S
-            traffic = replace(traffic, schedule=traffic.schedule.between(0, tail_s))
-        else:
-            raise ValueError("give --rate, --rates or --sweep")
+    def at(self, rate_rps: float) -> Traffic:
+        start_s = DEFAULT_WARM_UP_S if self.warm_up_s is None else self.warm_up_s
+        end_s = start_s + self.window_s
+        schedule = self.workload(rate_rps, end_s + max(start_s, TAIL_S), self.seed)
+        return self._traffic(schedule, start_s, end_s)
+
+    def whole_trace(self, rate_rps: float | None = None) -> Traffic:
+        """All of it is scored, unless it is given a warm-up or cut short."""
+        assert self.trace
+        schedule = self.trace.replay(rate_rps)
+        whole_s = len(schedule.arrivals) / (rate_rps or self.trace.rate_rps)
+        start_s = self.warm_up_s or 0.0
+        if start_s >= whole_s:
+            raise ValueError(f"the warm-up leaves nothing of a trace that lasts {whole_s:.4g}s")
+        return self._traffic(
+            schedule, start_s, min(whole_s, start_s + (self.duration_s or whole_s))
+        )
+
+    def _traffic(self, schedule: Schedule, start_s: float, end_s: float) -> Traffic:
+        check_schedule(schedule)
         if not self.streaming:
-            traffic = replace(traffic, schedule=traffic.schedule.with_all(streaming=False))
-        check_schedule(traffic.schedule)
-        return traffic
+            schedule = schedule.with_all(streaming=False)
+        return Traffic(schedule, start_s, end_s)
 
 
 def check_schedule(schedule: Schedule) -> None:
@@ -78,8 +109,8 @@ def from_trace(path: Path, sample: bool) -> Source:
     trace = load_trace(path)
     name = f"{path.name} (sha256 {digest(trace.schedule)[:12]})"
     if sample or not trace.timed:
-        return Source(f"lengths drawn from {name}", trace.sample)
-    return Source(name, partial(_in_order, trace), trace)
+        return Source(f"lengths drawn from {name}", trace.sample, recorded=trace.backends)
+    return Source(name, partial(_in_order, trace), trace, trace.backends)
 
 
 def from_lengths(prompt_tokens: int, output_tokens: int, prefix_tokens: int) -> Source:
@@ -99,36 +130,13 @@ def from_lengths(prompt_tokens: int, output_tokens: int, prefix_tokens: int) -> 
 
 
 def from_workloads(text: str) -> Source:
-    """One name, or a mix such as `chat=7,documents=1,agents=2`."""
-    weights = {}
-    for part in text.split(","):
-        name, _, weight = (word.strip() for word in part.partition("="))
-        if name not in WORKLOADS:
-            raise ValueError(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
-        try:
-            weights[name] = float(weight or 1)
-        except ValueError:
-            weights[name] = math.nan
-        if not 0 < weights[name] < math.inf:
-            raise ValueError(f"the weight of {name} must be a number above zero, as in {name}=2")
-
-    def workload(rate_rps: float, duration_s: float, seed: int) -> Schedule:
-        schedule = Schedule([])
-        for number, (name, weight) in enumerate(weights.items()):
-            own_rps = rate_rps * weight / sum(weights.values())
-            # Parts with one seed would arrive in step with each other.
-            own_seed = seed + (number << 32)
-            schedule = schedule.merged(WORKLOADS[name](own_rps, duration_s, own_seed))
-        return schedule
-
-    return Source(text, workload)
+    return Source(text, workload_named(text))
 
 
 def _in_order(trace: Trace, rate_rps: float, duration_s: float, _seed: int) -> Schedule:
     """As much of the trace as that takes, in its order and with its bursts. A short one laps."""
+    check_size(rate_rps, duration_s)
     count = math.ceil(rate_rps * duration_s)
-    if count > MAX_ARRIVALS:
-        raise ValueError(f"{rate_rps:g} a second is over {MAX_ARRIVALS:,} requests in one run")
     laps = ((lap, each) for lap in itertools.count() for each in trace.schedule.arrivals)
     taken = list(itertools.islice(laps, count + 1))
     last_lap, last = taken.pop()
