@@ -23,12 +23,10 @@ import uvloop
 
 from benchmarks.markdown import print_table
 from benchmarks.processes import resident_mb
-from benchmarks.rivals_load import Load, TimedBackend
+from benchmarks.rivals_load import Load, timed_fleet
 from benchmarks.rivals_proxies import RIVALS, Proxy, install, running_rival, running_weir
 from gateway.listener import raise_open_file_limit
 
-BACKENDS = 4
-WARM_UP_S = 2.0
 SPARE_STREAMS = 1000  # in each proxy's limit, beyond those that are held open
 YARDSTICK = "smg"
 
@@ -59,7 +57,7 @@ async def start_proxies(
             continue
         for python in options.python:
             label = name if len(options.python) == 1 else f"{name} on {python}"
-            starters[label] = running_weir(python, backends, most_streams)
+            starters[label] = running_weir([python, "-m", "gateway"], backends, most_streams)
     return {name: await started.enter_async_context(each) for name, each in starters.items()}
 
 
@@ -83,15 +81,11 @@ async def measure(options: argparse.Namespace) -> tuple[Entrant, list[Entrant]]:
         return Entrant(name, proxy, Load(name, proxy, kept_s, options.seed))
 
     async with contextlib.AsyncExitStack() as started:
-        backends = [TimedBackend(kept_s) for _ in range(BACKENDS)]
-        for backend in backends:
-            await backend.start()
-            started.callback(backend.close)
-        urls = [backend.url for backend in backends]
+        urls = await started.enter_async_context(timed_fleet(kept_s))
         direct = enter("direct", Proxy(urls, os.getpid()))
         entrants = [enter(*each) for each in (await start_proxies(options, urls, started)).items()]
         for entrant in entrants:
-            await entrant.load.warm_up(WARM_UP_S)
+            await entrant.load.warm_up()
             entrant.at_rest_mb = resident_mb(entrant.proxy.pid)
 
         gc.disable()  # a collection here would show as a proxy's delay

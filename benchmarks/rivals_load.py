@@ -19,12 +19,14 @@ from benchmarks.rivals_proxies import SILENT_HEADER, Proxy
 from benchmarks.synthetic import ROLE, TOKEN, Asked, Backend, Stream, chat_body
 from capacity.replica.http import Exchange
 
+BACKENDS = 4
 STEP_S = 0.025
 SHORT_ANSWER_TOKENS = 8  # a title or a label: few, so that the cost is mostly the request's own
 SHORT_RATE_RPS = 200
 LIGHT_RATE_RPS = 50
 BUSY_STREAMS = 200
 ENDLESS_TOKENS = 4096
+WARM_UP_S = 2.0
 LEAD_IN_S = 0.4  # longer than a short request, so that connections are open and the load is level
 OPENED_AT_ONCE = 50
 PATIENCE_S = 60.0
@@ -76,6 +78,17 @@ class TimedBackend(Backend):
         super()._step()
 
 
+@contextlib.asynccontextmanager
+async def timed_fleet(kept_s: dict[str, float]) -> AsyncIterator[list[str]]:
+    """Gives the backends' URLs."""
+    backends = [TimedBackend(kept_s) for _ in range(BACKENDS)]
+    with contextlib.ExitStack() as started:
+        for backend in backends:
+            await backend.start()
+            started.callback(backend.close)
+        yield [backend.url for backend in backends]
+
+
 class TimedStream(Stream):
     """Others send the head before the first token, so only the body is timed."""
 
@@ -104,9 +117,11 @@ class Load:
         self._kept_s = kept_s
         self._random = random.Random(seed)
 
-    async def warm_up(self, seconds: float) -> None:
+    async def warm_up(self) -> None:
         """Asking for usage gives Weir at once the samples that it would gather in half a minute."""
-        await self._short_requests(SHORT_RATE_RPS, seconds, stream_options={"include_usage": True})
+        await self._short_requests(
+            SHORT_RATE_RPS, WARM_UP_S, stream_options={"include_usage": True}
+        )
 
     async def cpu_per_request_s(self, seconds: float) -> float:
         await self._short_requests(SHORT_RATE_RPS, LEAD_IN_S)

@@ -207,7 +207,7 @@ async def _serves_in_time(url: str, process: subprocess.Popen[bytes]) -> bool:
 
 @contextlib.asynccontextmanager
 async def running_weir(
-    python: str, backends: Sequence[str], most_streams: int
+    program: Sequence[str], backends: Sequence[str], most_streams: int
 ) -> AsyncIterator[Proxy]:
     """Admission, metrics and the access log are on, as they are by default."""
     slots = most_streams // len(backends)
@@ -220,5 +220,5 @@ async def running_weir(
             {"name": "chat", "pool": "main", "slo": {"ttft": "1s", "tpot": "100ms"}},
         ],
     }
-    async with serving(config, (python, "-m", "gateway")) as weir:
+    async with serving(config, program) as weir:
         yield Proxy([weir.url], weir.pid)
