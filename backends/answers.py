@@ -17,6 +17,7 @@ from backends.errors import status_of_error
 MAX_EVENT_BYTES = 32 * 2**20  # the last event of /v1/responses repeats the whole answer
 MAX_TOKENS = 2**31  # a count beyond this is junk, and must not reach a quota
 
+_CARRIAGE_RETURN = ord("\r")
 _EVENT_END = re.compile(rb"\n\r?\n")
 _CUT_SHORT = ("abort", "error")  # finish reasons
 _UNFINISHED = ("cancelled", "failed")  # statuses of a response
@@ -220,6 +221,7 @@ class StreamReader:
             and data.find(b"\n\n") == len(data) - 2
             and self._partial is None
             and b'"usage":{' not in data
+            and _CARRIAGE_RETURN not in data  # which could end another event within it
         ):
             self.output_events += 1
             return data

@@ -16,6 +16,7 @@ Headers = list[tuple[bytes, bytes]]  # names are in lower case
 MAX_HEAD_BYTES = 64 * 1024  # what common proxies allow
 # Up to this size, copying a body behind its head is cheaper than a second system call.
 JOINED_BODY_BYTES = 64 * 1024
+_FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
 
 
 class Fault(StrEnum):
@@ -153,9 +154,7 @@ class Connection(asyncio.Protocol):
             return False
         self._in_body = True
         headers, self._headers = self._headers, []
-        self._ends_at_close = not self._complete and not any(
-            name in (b"content-length", b"transfer-encoding") for name, _ in headers
-        )
+        self._ends_at_close = dict(headers).keys().isdisjoint(_FRAMING_HEADERS)
         receiver.on_head(self._status, headers)
         return self._receiver is receiver
 

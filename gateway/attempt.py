@@ -7,78 +7,31 @@ commit. Before it, a failure can be hidden by trying another backend; after it, 
 import asyncio
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from admission.backend import Backend
 from admission.request import Outcome, Ticket, Usage
-from backends.answers import CUT_SHORT, AnswerError, StreamReader, UsageSkimmer, read_whole
+from backends.answers import CUT_SHORT, StreamReader, UsageSkimmer, read_whole
 from backends.apis import Dialect
 from backends.errors import Refusal
-from backends.health import Failure
-from backends.monitor import is_local_shortage
-from backends.upstream import Call, Fault, Headers, UpstreamError
+from backends.upstream import Call, Headers, UpstreamError
 from gateway.dispatcher import TIMER_RESOLUTION_S
-from gateway.headers import json_headers
+from gateway.endings import (
+    COMPLETED,
+    CUT,
+    Ending,
+    HeldReply,
+    ending_for,
+    ending_for_answer,
+    ending_for_status,
+    timed_out,
+)
 from gateway.responder import Responder
 from gateway.services import Services
 
 # A reply that does not stream is held whole, so that it can be judged and a cut one tried again.
 # One larger than this is passed on as it comes. 512 embeddings of 1,024 floats in base64 fit.
 MAX_HELD_BYTES = 4 * 2**20
-BUSY = (429, 503)  # another backend may have room, and this one is not at fault
-
-
-class HeldReply(NamedTuple):
-    status: int
-    headers: Headers
-    body: bytes
-
-
-class Ending(NamedTuple):
-    outcome: Outcome
-    failure: Failure | None = None  # the evidence against the backend, if there is any
-    message: str = ""  # for the client
-    reply: HeldReply | None = None  # the backend's own error, which the client has not had
-    cause: str = ""  # for the operator, if there is more to say. Never a backend's own words.
-
-
-_COMPLETED = Ending(Outcome.COMPLETED)
-_CUT = Ending(Outcome.BACKEND_FAILED, Failure.BROKEN, "The backend stopped before it had answered.")
-_UNREACHABLE = Ending(Outcome.BACKEND_FAILED, Failure.CONNECT, "The backend could not be reached.")
-
-
-def ending_for(error: UpstreamError) -> Ending:
-    if is_local_shortage(error):
-        ending = Ending(Outcome.OVERLOADED, None, "The gateway has run out of connections.")
-    elif error.fault is Fault.CONNECT:
-        ending = _UNREACHABLE
-    elif error.fault is Fault.TIMEOUT:
-        ending = _timeout("The backend did not answer in time.")
-    else:
-        ending = _CUT
-    return ending._replace(cause=f"{error}.")
-
-
-def ending_for_status(status: int, reply: HeldReply | None = None) -> Ending:
-    if status < 300:
-        return Ending(Outcome.COMPLETED, reply=reply)
-    cause = f"it answered {status}."
-    if status in BUSY:
-        return Ending(Outcome.BACKEND_FAILED, reply=reply, cause=cause)
-    if status >= 500:
-        return Ending(Outcome.BACKEND_FAILED, Failure.SERVER_ERROR, reply=reply, cause=cause)
-    return Ending(Outcome.REJECTED, reply=reply, cause=cause)
-
-
-def _timeout(message: str) -> Ending:
-    return Ending(Outcome.BACKEND_TIMEOUT, Failure.TIMEOUT, message)
-
-
-def _ending_for_error(error: AnswerError) -> Ending:
-    """An error inside a 200 becomes the reply that it should have been."""
-    if error.body is None:
-        return _CUT
-    return ending_for_status(error.status, HeldReply(error.status, json_headers(), error.body))
+STOOD_STILL_GRACE_S = 1.0  # to read what arrived while the gateway itself was paused
 
 
 class Attempt:
@@ -97,7 +50,8 @@ class Attempt:
         self.backend = backend
         self.streams = ticket.request.streaming
         self.committed = False
-        self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Ending] = self._loop.create_future()
         self.ending: Ending | None = None  # stays readable when the waiter was cancelled
         self.heard_at = time.monotonic()  # when it was sent, and later when output last came
         self._services = services
@@ -122,9 +76,9 @@ class Attempt:
         self._whole_usage = Usage()
         self._timer: asyncio.TimerHandle | None = None
 
-    def start(self, target: bytes, headers: Headers, body: bytes) -> None:
+    def start(self, target: str, headers: Headers, body: bytes) -> None:
         upstream = self._services.fleet.upstream(self.backend)
-        self._call = upstream.send(b"POST", target, headers, body, self)
+        self._call = upstream.send(b"POST", target.encode("latin-1"), headers, body, self)
         self._client.on_backpressure = self._set_paused
         self._services.attempts.add(self)
         self._check_silence()
@@ -161,12 +115,10 @@ class Attempt:
     def on_head(self, status: int, headers: Headers) -> None:
         self._status = status
         self._headers = headers
-        self._is_stream = status == 200 and any(
-            name == b"content-type" and value.lower().startswith(b"text/event-stream")
-            for name, value in headers
-        )
+        content_type = dict(headers).get(b"content-type", b"")
+        self._is_stream = status == 200 and content_type.lower().startswith(b"text/event-stream")
         if self._client.status and status < 400 and not self._is_stream:
-            self._end(_CUT)  # a keep-alive has promised the client a stream
+            self._end(CUT)  # a keep-alive has promised the client a stream
 
     def on_data(self, data: bytes) -> None:
         if self._flowing:  # the token path
@@ -178,7 +130,7 @@ class Attempt:
             if reader.output_events != before:
                 self._note_output(reader.output_events - before)
             if reader.error is CUT_SHORT:
-                self._end(_CUT)
+                self._end(CUT)
         elif self._is_stream:
             self._on_opening_events(self._reader.feed(data))
         else:
@@ -200,11 +152,8 @@ class Attempt:
     # Streams.
 
     def _on_opening_events(self, events: bytes) -> None:
+        """The client gets its bytes first, and admission hears of them afterwards."""
         reader = self._reader
-        if reader.prefilled and not self._prefilled:
-            self._prefilled = True
-            self._services.controller.first_token(self._ticket, time.monotonic())
-            self._services.dispatcher.wake()
         if self.committed:
             if events:
                 self._client.write(events)
@@ -214,6 +163,10 @@ class Attempt:
             if answers or (len(self._held) > MAX_HELD_BYTES and reader.error is None):
                 self._commit()
 
+        if reader.prefilled and not self._prefilled:
+            self._prefilled = True
+            self._services.controller.first_token(self._ticket, time.monotonic())
+            self._services.dispatcher.wake()
         if self.committed:
             # A sequence's first event is the prefill's, and says nothing of the decode speed.
             decode_events = reader.output_events - reader.started_sequences
@@ -222,7 +175,7 @@ class Attempt:
             self._flowing = reader.started_sequences >= self._ticket.request.sequences
             self._times_gaps = self._flowing and self._services.telemetry.samples_gaps(self._ticket)
         if reader.error is CUT_SHORT or (reader.error and not self.committed):
-            self._end(_ending_for_error(reader.error))
+            self._end(ending_for_answer(reader.error))
 
     def _note_output(self, decode_events: int) -> None:
         now = time.monotonic()
@@ -241,14 +194,14 @@ class Attempt:
         elif reader.output_events != before:
             self._note_output(reader.output_events - before)
         if self.ending is None:
-            self._fail(_CUT, events)
+            self._fail(CUT, events)
 
     def _fail(self, ending: Ending, last_events: bytes = b"") -> None:
         """End thus, unless the stream itself has already told the client how it ended."""
         error = self._reader.error
         if self.told_everything:
             self._client.end(last_events)
-            self._end(_COMPLETED)
+            self._end(COMPLETED)
         elif self.committed and error is not None and error.body is not None:
             self._client.end(last_events)
             self._end(ending_for_status(error.status))
@@ -268,7 +221,7 @@ class Attempt:
         if len(self._held) <= MAX_HELD_BYTES:
             return
         if self._client.status:
-            self._end(_CUT)
+            self._end(CUT)
         else:
             self._responder.stop_keep_alive()
             self._skim(bytes(self._held))
@@ -286,11 +239,11 @@ class Attempt:
             return
         self._whole_usage, error = read_whole(self._dialect, body)
         if error is not None:
-            self._end(_ending_for_error(error))
+            self._end(ending_for_answer(error))
             return
         self._responder.whole(self._status, self._headers, body)
         self._note_commit()
-        self._end(_COMPLETED)
+        self._end(COMPLETED)
 
     # The commit and the end.
 
@@ -329,8 +282,7 @@ class Attempt:
         """The backend has been ejected. Give it up, unless it shows that it is still answering."""
         if self._timer is not None:
             self._timer.cancel()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(within_s, self._check_progress, self.heard_at)
+        self._timer = self._loop.call_later(within_s, self._check_progress, self.heard_at)
 
     def _check_progress(self, heard_at: float) -> None:
         if self.heard_at == heard_at and not self._paused:
@@ -347,9 +299,12 @@ class Attempt:
             limit_s, awaited = timeouts.first_token_s, "output"
         else:
             limit_s, awaited = timeouts.response_s, "answer"
-        left_s = limit_s if self._paused else self.heard_at + limit_s - time.monotonic()
+        now = time.monotonic()
+        left_s = limit_s if self._paused else self.heard_at + limit_s - now
+        if left_s <= 0 and self._services.controller.lag.stood_still(now):
+            left_s = STOOD_STILL_GRACE_S  # timers run before sockets are read
         if left_s > 0:
             delay_s = min(left_s, timeouts.token_gap_s) + TIMER_RESOLUTION_S
-            self._timer = asyncio.get_running_loop().call_later(delay_s, self._check_silence)
+            self._timer = self._loop.call_later(delay_s, self._check_silence)
         else:
-            self._fail(_timeout(f"The backend sent no {awaited} for {limit_s:g} s."))
+            self._fail(timed_out(f"The backend sent no {awaited} for {limit_s:g} s."))

@@ -16,6 +16,7 @@ from admission.request import Outcome
 from backends.apis import Dialect
 from backends.errors import Refusal, error_body
 from backends.upstream import Headers
+from capacity.units import format_duration
 from gateway.client import Client
 from gateway.dispatcher import TIMER_RESOLUTION_S
 from gateway.headers import json_headers
@@ -171,9 +172,11 @@ class ClientConnection(asyncio.Protocol):
 
     def _new_client(self) -> Client:
         parser = self._parser
-        url = httptools.parse_url(self._target)
-        method, path = parser.get_method().decode(), unquote(url.path.decode("ascii"))
-        client = Client(self, method, path, url.query or b"", self._headers)
+        path, _, query = self._target.partition(b"?")
+        if not path.startswith(b"/"):  # a whole URL, as a client writes it to a forward proxy
+            path = httptools.parse_url(path).path
+        method = parser.get_method().decode()
+        client = Client(self, method, unquote(path.decode("ascii")), query, self._headers)
         client.is_http_1_0 = parser.get_http_version() == "1.0"
         client.keep_alive = parser.should_keep_alive() and not client.is_http_1_0
         return client
@@ -275,8 +278,8 @@ class ClientConnection(asyncio.Protocol):
         if left_s > 0:
             self._limit_reading(left_s)
         elif self._in_head:
-            timeout_s = self.server.settings.timeouts.header_s
-            message = f"The request's headers did not arrive within {timeout_s:g} s."
+            limit = format_duration(self.server.settings.timeouts.header_s)
+            message = f"The request's headers did not arrive within {limit}."
             self._refuse(Refusal(Outcome.BAD_REQUEST, message, 408))
         else:
             self._close()

@@ -18,7 +18,6 @@ from gateway.refusals import refusal_for
 from gateway.relay import Relay
 from gateway.responder import Responder
 from gateway.services import Services
-from gateway.tenants import Unauthorized
 
 
 class Front:
@@ -58,7 +57,8 @@ class Front:
         client = responder.client
         if api is None and client.path not in OWN_PATHS:
             message = (
-                "This gateway serves no such path. OpenAI clients need a base URL ending in /v1."
+                "This gateway serves no such path. An OpenAI client's base URL ends in /v1, "
+                "and an Anthropic client's does not."
             )
             raise Refusal(Outcome.BAD_REQUEST, message, 404)
         method = "POST" if api else "GET"
@@ -68,7 +68,9 @@ class Front:
             responder.headers.append((b"allow", method.encode()))
             raise Refusal(Outcome.BAD_REQUEST, f"This path takes only {method}.", 405)
         elif client.path == MODELS_PATH:
-            responder.json(200, await self._models(headers))
+            tenant = self._services.tenants.identify(headers)
+            models = await list_models(self._services, tenant, headers.get("authorization"))
+            responder.json(200, models)
         elif client.path == READY_PATH and self._services.stopping:
             raise refusal_for(Outcome.SHUTTING_DOWN)
         elif client.path == READY_PATH and not self._services.started.is_set():
@@ -81,14 +83,6 @@ class Front:
             raise Refusal(Outcome.FORBIDDEN, "Pages of this origin may not call the gateway.")
         allowed = preflight_headers(method, headers.get("access-control-request-headers", ""))
         responder.client.reply(204, responder.headers + allowed, b"")
-
-    async def _models(self, headers: dict[str, str]) -> bytes:
-        services = self._services
-        try:
-            tenant = services.tenants.identify(headers)
-        except Unauthorized as error:
-            raise Refusal(Outcome.UNAUTHORIZED, str(error)) from None
-        return await list_models(services, tenant, headers.get("authorization"))
 
     def _record(self, refusal: Refusal, request_id: str, address: str | None, path: str) -> None:
         self._services.telemetry.record_unadmitted(

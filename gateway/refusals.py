@@ -2,7 +2,7 @@
 
 import random
 
-from admission.request import SHEDS, Outcome, Ticket
+from admission.request import SHEDS, Gate, Outcome, Ticket
 from backends.errors import Refusal
 
 MAX_QUOTED_CHARS = 100
@@ -33,6 +33,8 @@ def refusal_for(
 ) -> Refusal:
     if ticket is not None:
         model, retry_after_s = ticket.request.model, ticket.retry_after_s
+        if outcome in SHEDS and ticket.bound is not None and ticket.bound.gate is Gate.GATEWAY:
+            message = "The gateway itself is at capacity. Try again later."
     if outcome is Outcome.UNKNOWN_MODEL:
         name = ascii((model or "")[:MAX_QUOTED_CHARS])
         message = f"The model {name} is not served here. /v1/models lists those that are."

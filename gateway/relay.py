@@ -17,23 +17,19 @@ from backends.errors import Refusal, is_too_long
 from backends.health import Failure
 from backends.sizing.body import Body
 from backends.sizing.errors import BadBody
-from backends.upstream import Headers, UpstreamError
-from gateway.attempt import Attempt, Ending, HeldReply, ending_for, ending_for_status
-from gateway.headers import as_text, for_backend, rate_limit_headers
+from gateway.attempt import Attempt
+from gateway.endings import Ending
+from gateway.headers import for_backend, rate_limit_headers
 from gateway.refusals import refusal_for
 from gateway.responder import Responder
 from gateway.services import Services
-from gateway.tenants import Unauthorized
+from gateway.unleased import call_unleased
 from gateway.uploads import SMALL_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for the log; it is never sent
 BACKGROUND_PRIORITY = 1_000_000  # for vLLM, where lower is sooner: behind every other route
-# Calls such as /tokenize use no GPU, so no gate limits them, and they take milliseconds.
-MAX_UNLEASED_CALLS = 256
-UNLEASED_TIMEOUT_S = 60.0
-MAX_UNLEASED_REPLY_BYTES = 128 * 2**20  # the token ids of the largest body
 
 
 class Relay:
@@ -79,15 +75,16 @@ class Relay:
         services = self._services
         if not services.accepting:
             raise refusal_for(Outcome.SHUTTING_DOWN)
-        try:
-            self._tenant = services.tenants.identify(self._headers)
-        except Unauthorized as error:
-            raise Refusal(Outcome.UNAUTHORIZED, str(error)) from None
+        self._tenant = services.tenants.identify(self._headers)
         body = await self._read_body()
         if not services.started.is_set():
             await services.started.wait()
         if not self._api.leased:
-            return await self._call_unleased(body)
+            headers = for_backend(self._client.headers, self._request_id)
+            ending = await call_unleased(
+                services, self._tenant, self._target, headers, body, self._note_failure
+            )
+            return self._conclude(ending)
 
         ticket = self._submit(body)
         while True:
@@ -162,8 +159,8 @@ class Relay:
             priority = BACKGROUND_PRIORITY * ticket.route.background - ticket.route.priority
 
         def on_commit() -> None:
-            key = [field for field in self._client.headers if field[0] == b"authorization"]
-            services.sizer.sample(body, services.fleet.upstream(backend), key, self._sender)
+            upstream = services.fleet.upstream(backend)
+            services.sizer.sample(body, upstream, self._client.headers, self._sender)
             body.release()
             self._count_body(0)
             if not (metered or body.wants_usage):
@@ -174,12 +171,12 @@ class Relay:
         attempt = Attempt(services, self._responder, ticket, backend, reader, dialect, on_commit)
         self._attempt = attempt
         self._count_body(len(body.raw))  # kept until the commit, for a retry
+        headers = for_backend(self._client.headers, self._request_id)
+        forwarded = body.forward(ticket.model, priority, include_usage=metered)
+        attempt.start(self._target, headers, forwarded)
         if not self._tries:
             services.retry_budget.note_request(time.monotonic())
         self._tries += 1
-        headers = for_backend(self._client.headers, self._request_id)
-        forwarded = body.forward(ticket.model, priority, include_usage=metered)
-        attempt.start(self._target.encode("latin-1"), headers, forwarded)
         return attempt
 
     def _note_failure(self, backend: Backend, ending: Ending) -> None:
@@ -272,45 +269,6 @@ class Relay:
         """Say how much of the room for uploads this request takes from now on."""
         self._services.uploads.held_bytes += body_bytes - self._upload_bytes
         self._upload_bytes = body_bytes
-
-    async def _call_unleased(self, body: Body) -> Outcome:
-        """Pass on a call that needs no GPU. It has no ticket, and no queue to wait in."""
-        services = self._services
-        if services.unleased_calls >= MAX_UNLEASED_CALLS:
-            raise refusal_for(Outcome.OVERLOADED)
-        services.unleased_calls += 1
-        try:
-            for _ in range(services.settings.retries.max_attempts):
-                ending = await self._fetch(body)
-                if ending.failure is not Failure.CONNECT:
-                    break
-            return self._conclude(ending)
-        finally:
-            services.unleased_calls -= 1
-
-    async def _fetch(self, body: Body) -> Ending:
-        services = self._services
-        backend = services.controller.pick(body.model, self._tenant)
-        if isinstance(backend, Outcome):
-            raise refusal_for(backend, model=body.model)
-        try:
-            reply = await services.fleet.upstream(backend).fetch(
-                "POST",
-                self._target,
-                body.forward(body.served_model or None),
-                as_text(for_backend(self._client.headers, self._request_id)),
-                UNLEASED_TIMEOUT_S,
-                MAX_UNLEASED_REPLY_BYTES,
-            )
-        except UpstreamError as error:
-            ending = ending_for(error)
-            self._note_failure(backend, ending)
-            return ending
-        headers: Headers = [
-            (name.encode("latin-1"), value.encode("latin-1"))
-            for name, value in reply.headers.items()
-        ]
-        return ending_for_status(reply.status, HeldReply(reply.status, headers, reply.body))
 
     @property
     def _target(self) -> str:

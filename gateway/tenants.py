@@ -1,10 +1,12 @@
 """Who sent a request, and what its headers may ask of admission."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 
 from admission.policy import Slo
-from admission.request import Request
+from admission.request import Outcome, Request
+from backends.errors import Refusal
 from capacity.units import parse_duration
 from gateway.config.settings import Settings
 
@@ -19,10 +21,14 @@ TPOT_HEADER = "x-llm-d-slo-tpot-ms"
 READ_TIMEOUT_SHARE = 0.9
 MAX_NAME_CHARS = 253  # Kubernetes' limit on the name of an object, which an objective is
 MAX_HEADER_DURATION_S = 7 * 86400.0
+MAX_DURATION_CHARS = 64  # Go writes its longest duration in 25
 
 
-class Unauthorized(Exception):
-    """Its text is for the client, and never holds a key."""
+class Unauthorized(Refusal):
+    """Its text never holds a key."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Outcome.UNAUTHORIZED, message)
 
 
 def key_digest(key: bytes) -> bytes:
@@ -99,10 +105,13 @@ def _max_wait_s(headers: Mapping[str, str]) -> float | None:
 
 
 def _seconds(value: str | None, unit: str = "") -> float | None:
-    if not value:
-        return None
+    return _parse_seconds(value + unit) if value and len(value) <= MAX_DURATION_CHARS else None
+
+
+@functools.lru_cache(maxsize=256)  # an SDK sends the same timeout with every request
+def _parse_seconds(text: str) -> float | None:
     try:
-        seconds = parse_duration(value + unit)
+        seconds = parse_duration(text)
     except ValueError:
         return None
     return seconds if 0 < seconds <= MAX_HEADER_DURATION_S else None  # to llm-d, 0 means unset

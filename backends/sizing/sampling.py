@@ -56,7 +56,8 @@ class Sampler:
         if question is None:
             return
         features, payload = question
-        credentials = {name.decode(): value.decode("latin-1") for name, value in headers}
+        key = dict(headers).get(b"authorization")
+        credentials = {"authorization": key.decode("latin-1")} if key else {}
         self._due_at = now + (URGENT_INTERVAL_S if urgent else INTERVAL_S)
 
         async def ask() -> None:

@@ -84,7 +84,10 @@ class Sizer:
         headers: Sequence[tuple[bytes, bytes]] = (),
         client: str | None = None,
     ) -> None:
-        """Now and then, ask the backend that accepted a body to count it, in the background."""
+        """Now and then, ask the backend that accepted a body to count it, in the background.
+
+        Of the request's `headers`, only its key is sent along.
+        """
         if body.features is None or body.wants_usage:
             return
         now = self._clock()

@@ -7,7 +7,6 @@ diagnosis are worked out when somebody asks, or once a step.
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -29,7 +28,6 @@ log = logging.getLogger(__name__)
 # Timing every gap would add a clock read and a bucket search to each token. Two streams a second
 # of each route, with 200 tokens each, still put thousands of gaps into a window.
 GAP_SAMPLE_INTERVAL_S = 0.5
-KEPT_LAG_SAMPLES = 40  # they come a few times a second
 
 RetryReason = Literal["backend_failed", "longer_context"]
 
@@ -47,7 +45,6 @@ class Telemetry:
         self.retries_denied = 0
         self.reloads = Reloads(loaded_at=self.started_at)
         self._controller = controller
-        self._lags_s = deque([0.0], maxlen=KEPT_LAG_SAMPLES)
         self._notices_logged: set[tuple[NoticeKind, str]] = set()
         self._access_writer = writer_for(STDOUT)
         self._timer: asyncio.TimerHandle | None = None
@@ -113,13 +110,6 @@ class Telemetry:
 
     def retry_denied(self) -> None:
         self.retries_denied += 1
-
-    def lag(self, lag_s: float) -> None:
-        self._lags_s.append(lag_s)
-
-    @property
-    def worst_lag_s(self) -> float:
-        return max(self._lags_s)
 
     def reloaded(self, error: str | None, needs_restart: Sequence[str] = ()) -> None:
         now = datetime.now(UTC)

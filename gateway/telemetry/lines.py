@@ -7,8 +7,8 @@ import time
 
 # About 15,000 access-log lines: several seconds of the most traffic that one process carries.
 MAX_PENDING_BYTES = 8 * 2**20
-# Waking a thread costs more than encoding a line, so lines are gathered for this long.
-GATHER_S = 0.05
+# Waking a thread costs as much as encoding many lines, so they are gathered for this long.
+GATHER_S = 0.2
 
 
 class LineWriter:

@@ -35,7 +35,6 @@ class RouteTally(Counts):
         self.next_gap_sample_at = 0.0
         self.duration = Histogram()
         self.ttft_error = Histogram()
-        self.ttft_underpredicted = 0
 
     def add_details(self, ticket: Ticket) -> None:
         if ticket.bound is not None:
@@ -54,7 +53,6 @@ class RouteTally(Counts):
         if ttft_s is not None:
             self.ttft.add(ttft_s)
             self.ttft_error.add(abs(ttft_s - lease.predicted_ttft_s))
-            self.ttft_underpredicted += ttft_s > lease.predicted_ttft_s
         if ticket.outcome is Outcome.COMPLETED and ticket.ended_at is not None:
             self.duration.add(ticket.ended_at - ticket.arrived_at)
             tpot_s = ticket.tpot_s

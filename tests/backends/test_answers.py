@@ -165,6 +165,12 @@ def test_a_stream_that_ends_early_is_cut_short_and_leaves_no_half_event(name, di
         assert passed_on == b"" or passed_on.endswith(b"\n\n")
 
 
+def test_an_abort_that_ends_in_crlf_is_seen_although_a_token_follows_it_in_one_read():
+    aborted = token("", "abort")[:-2] + b"\r\n\r\n"
+    reader, passed_on = read(CHAT, [token(), aborted + token()])
+    assert (reader.error, passed_on) == (CUT_SHORT, token() + aborted)
+
+
 def test_an_endless_event_is_not_kept(monkeypatch):
     monkeypatch.setattr(answers, "MAX_EVENT_BYTES", 1000)
     reader = StreamReader(CHAT)

@@ -1,0 +1,65 @@
+"""How one try on a backend ended: what it means for the request, and for the backend's health."""
+
+from typing import NamedTuple
+
+from admission.request import Outcome
+from backends.answers import AnswerError
+from backends.health import Failure
+from backends.monitor import is_local_shortage
+from backends.upstream import Fault, Headers, UpstreamError
+from gateway.headers import json_headers
+
+BUSY = (429, 503)  # another backend may have room, and this one is not at fault
+
+
+class HeldReply(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    failure: Failure | None = None  # the evidence against the backend, if there is any
+    message: str = ""  # for the client
+    reply: HeldReply | None = None  # the backend's own error, which the client has not had
+    cause: str = ""  # for the operator, if there is more to say. Never a backend's own words.
+
+
+COMPLETED = Ending(Outcome.COMPLETED)
+CUT = Ending(Outcome.BACKEND_FAILED, Failure.BROKEN, "The backend stopped before it had answered.")
+_UNREACHABLE = Ending(Outcome.BACKEND_FAILED, Failure.CONNECT, "The backend could not be reached.")
+
+
+def ending_for(error: UpstreamError) -> Ending:
+    if is_local_shortage(error):
+        ending = Ending(Outcome.OVERLOADED, None, "The gateway has run out of connections.")
+    elif error.fault is Fault.CONNECT:
+        ending = _UNREACHABLE
+    elif error.fault is Fault.TIMEOUT:
+        ending = timed_out("The backend did not answer in time.")
+    else:
+        ending = CUT
+    return ending._replace(cause=f"{error}.")
+
+
+def ending_for_status(status: int, reply: HeldReply | None = None) -> Ending:
+    if status < 300:
+        return Ending(Outcome.COMPLETED, reply=reply)
+    cause = f"it answered {status}."
+    if status in BUSY:
+        return Ending(Outcome.BACKEND_FAILED, reply=reply, cause=cause)
+    if status >= 500:
+        return Ending(Outcome.BACKEND_FAILED, Failure.SERVER_ERROR, reply=reply, cause=cause)
+    return Ending(Outcome.REJECTED, reply=reply, cause=cause)
+
+
+def timed_out(message: str) -> Ending:
+    return Ending(Outcome.BACKEND_TIMEOUT, Failure.TIMEOUT, message)
+
+
+def ending_for_answer(error: AnswerError) -> Ending:
+    """An error inside a 200 becomes the reply that it should have been."""
+    if error.body is None:
+        return CUT
+    return ending_for_status(error.status, HeldReply(error.status, json_headers(), error.body))

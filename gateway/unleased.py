@@ -1,0 +1,58 @@
+"""Calls that use no GPU, such as /tokenize. They have no ticket, and no queue to wait in."""
+
+from collections.abc import Callable
+
+from admission.backend import Backend
+from admission.request import Outcome
+from backends.health import Failure
+from backends.sizing.body import Body
+from backends.upstream import Headers, Reply, UpstreamError
+from gateway.endings import Ending, HeldReply, ending_for, ending_for_status
+from gateway.headers import as_text
+from gateway.refusals import refusal_for
+from gateway.services import Services
+
+# No gate limits these calls, and they take milliseconds.
+MAX_CALLS = 256
+TIMEOUT_S = 60.0
+MAX_REPLY_BYTES = 128 * 2**20  # the token ids of the largest body
+
+
+async def call_unleased(
+    services: Services,
+    tenant: str | None,
+    target: str,
+    headers: Headers,
+    body: Body,
+    on_failure: Callable[[Backend, Ending], None],
+) -> Ending:
+    """Only a connection that could not be made is tried again. Raises Refusal."""
+    if services.unleased_calls >= MAX_CALLS:
+        raise refusal_for(Outcome.OVERLOADED)
+    forwarded = body.forward(body.served_model or None)
+    services.unleased_calls += 1
+    try:
+        for _ in range(services.settings.retries.max_attempts):
+            backend = services.controller.pick(body.model, tenant)
+            if isinstance(backend, Outcome):
+                raise refusal_for(backend, model=body.model)
+            try:
+                reply = await services.fleet.upstream(backend).fetch(
+                    "POST", target, forwarded, as_text(headers), TIMEOUT_S, MAX_REPLY_BYTES
+                )
+                return ending_for_status(reply.status, _held(reply))
+            except UpstreamError as error:
+                ending = ending_for(error)
+            on_failure(backend, ending)
+            if ending.failure is not Failure.CONNECT:
+                break
+        return ending
+    finally:
+        services.unleased_calls -= 1
+
+
+def _held(reply: Reply) -> HeldReply:
+    headers = [
+        (name.encode("latin-1"), value.encode("latin-1")) for name, value in reply.headers.items()
+    ]
+    return HeldReply(reply.status, headers, reply.body)
