@@ -18,7 +18,7 @@ class PrefixCache:
         self.capacity_blocks = FLEET_BLOCKS
         self.shared_tokens = 0.0  # counted more than once in the running requests' contexts
         self.hit_rate: float | None = None
-        self._blocks: OrderedDict[object, float] = OrderedDict()
+        self.blocks: OrderedDict[object, float] = OrderedDict()
         self._tokens = 0.0
         self._holders: dict[int, int] = {}
         self._expected_hits = 0.0
@@ -34,7 +34,7 @@ class PrefixCache:
         return int(self._remembered_tokens(request) * self.trust)
 
     def _remembered_tokens(self, request: Request) -> float:
-        prefix, blocks = request.prefix, self._blocks
+        prefix, blocks = request.prefix, self.blocks
         if not prefix or prefix[0] not in blocks:
             return 0.0
         low, high = 1, len(prefix)
@@ -68,12 +68,12 @@ class PrefixCache:
         self.shared_tokens = max(0.0, self.shared_tokens - still_held) if self._holders else 0.0
         # The rest of the context has no hash here, but it pushes older blocks out all the same.
         unhashed = max(0, request.prompt_tokens - request.prefix_tokens) + output_tokens
-        self._blocks[object()] = unhashed
+        self.blocks[object()] = unhashed
         self._tokens += unhashed
         self.remember(request.prefix, request.prefix_tokens)
 
     def remember(self, prefix: tuple[int, ...], prefix_tokens: int) -> None:
-        blocks = self._blocks
+        blocks = self.blocks
         block_tokens = prefix_tokens / max(len(prefix), 1)
         for block in reversed(prefix):
             if block in blocks:
@@ -86,7 +86,7 @@ class PrefixCache:
             self._tokens -= blocks.popitem(last=False)[1]
 
     def forget(self) -> None:
-        self._blocks.clear()
+        self.blocks.clear()
         self._tokens = 0.0
 
     def correct(self, queried_tokens: float, hit_tokens: float) -> None:

@@ -41,6 +41,8 @@ class Job:
     pool: str
     needs: Needs
     state: RouteState
+    lengths: OutputLengths  # its route's
+    payer: str | None  # whose share of GPU time it is served from
     quota: Quota | None = None
     cached_tokens: int = 0  # on the backend that has most
     prefill_tokens: float = 0.0  # what is left to compute there
@@ -57,10 +59,11 @@ class Job:
     waited: bool = False  # it was still there after the dispatch that it arrived in
 
     def count_running(self, change: int) -> None:
-        for counts in (self.state, self.quota):
-            if counts is not None:
-                counts.running += change
-                counts.waiting -= change
+        self.state.running += change
+        self.state.waiting -= change
+        if self.quota is not None:
+            self.quota.running += change
+            self.quota.waiting -= change
 
     def may_insist(self, now: float) -> bool:
         """Whether it has waited long enough to take its turn on credit, and to hold a backend."""
@@ -69,27 +72,19 @@ class Job:
     def past_halfway(self, now: float) -> bool:
         """To the moment when it turns late or, once it is late, to its timeout."""
         ticket = self.ticket
-        timeout_at = self._timeout_at
-        due_at = timeout_at if ticket.late else min(self.late_at, timeout_at)
+        due_at = self._timeout_at
+        if not ticket.late and self.late_at < due_at:
+            due_at = self.late_at
         return now > (ticket.arrived_at + due_at) / 2
 
     @property
     def _timeout_at(self) -> float:
         """Its route's. A client that shortens its own wait must not become more urgent by it."""
-        return max(self.ticket.deadline, self.ticket.arrived_at + self.route.queue_timeout_s)
+        routes_at = self.ticket.arrived_at + self.route.queue_timeout_s
+        return routes_at if routes_at > self.ticket.deadline else self.ticket.deadline
 
     def held_by(self, bound: Bound) -> None:
         self.ticket.bound = self.state.bound = bound
-
-    @property
-    def lengths(self) -> OutputLengths:
-        return self.state.lengths
-
-    @property
-    def payer(self) -> str | None:
-        """Whose share of GPU time it is served from."""
-        request = self.ticket.request
-        return request.fairness_id or request.tenant
 
     @property
     def patience_s(self) -> float:
@@ -98,7 +93,8 @@ class Job:
         return min(timeout_s, self.ticket.slo.ttft_s or timeout_s)
 
 
-class Ahead(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Ahead:
     """What stood between a claim and its first token when it was granted."""
 
     steps: float
@@ -126,8 +122,9 @@ class Claim:
     # The rest is set as it runs.
     granted_at: float = 0.0
     predicted_s: float = 0.0  # from the grant to the first token, with no margin
-    row: int = -1
+    cell: int = -1  # where its row begins in its cohort's table
     unprefilled: float = 1.0  # by the model, from 1 to 0
+    unproven_tokens: float = 0.0  # counted in the backlog until its first token
     first_step: float | None = None  # the backend's step count at its first token
     paused: bool = False
     prefill_from: float = 0.0

@@ -4,30 +4,30 @@ A request is submitted, waits, is granted a lease, and is finished. It may be sh
 and may give its lease back to wait for another backend. It ends once, in `_end`.
 """
 
-import math
+from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from itertools import islice
 from random import Random
 
-from admission import intake, placement
+from admission import gates, intake, placement
 from admission.backend import Backend, Share
 from admission.claim import Claim, Job, Needs
 from admission.dispatch import Dispatch
+from admission.lag import LagGate
 from admission.policy import Mode, Policy, Route
 from admission.queue import Turn
 from admission.quota import Quota
 from admission.request import SHEDS, Bound, Lease, Outcome, Request, Ticket, Usage
 from admission.roster import Roster
 from admission.route import RouteState
-from admission.routing import Explanation, model_refusal
+from admission.routing import model_refusal
 from admission.shedding import Shedding
 from admission.signals import BackendInfo, EngineLoad
 from admission.status import RateLimit
 from admission.waiting import WaitingRoom
 
-# Timings say nothing about the GPU while the gateway's own loop lags by more than this.
-_LAG_DISTORTS_S = 0.025
-_MIN_WAKE_S = 0.002
+# After a change of policy or of fleet, a dispatch moves this many: a few milliseconds of work.
+_MOVED_AT_ONCE = 50
 # The OpenAI SDK ignores a Retry-After above a minute.
 _LONGEST_RETRY_S = 45.0
 _NO_USAGE = Usage()
@@ -42,17 +42,18 @@ class Controller:
         self.on_end: Callable[[Ticket], None] | None = None
         self.routes: dict[str, RouteState] = {}
         self.tenants: dict[str, Quota] = {}
-        self._roster = Roster()
+        self.lag = LagGate()
+        self._roster = Roster(self.lag)
         self.pools = self._roster.pools
         self.backends = self._roster.backends
         self._random = Random(seed)
         self._jobs: dict[Ticket, Job] = {}
         self._arrivals: list[Job] = []
+        self._unrouted: deque[Job] = deque()  # waiting, but by a policy that is gone
         self._decided: list[Ticket] = []
         self._waiting = WaitingRoom(self.pools)
         self._shedding = Shedding(self._waiting, self._roster, self._shed)
-        self._dispatch = Dispatch(self._random, self._grant, self._shedding.demote)
-        self.lag = self._dispatch.lag
+        self._dispatch = Dispatch(self._random, self.lag, self._grant, self._shedding.demote)
         self._configure(policy, 0.0)
 
     # The policy and the fleet.
@@ -60,9 +61,8 @@ class Controller:
     def set_policy(self, policy: Policy, now: float) -> None:
         """Running requests keep their leases. Waiting ones are routed again, and keep their age."""
         if policy != self.policy:
-            waiting = self._empty_queues(now)
+            self._empty_queues()
             self._configure(policy, now)
-            self._reroute(waiting, now)
 
     def _configure(self, policy: Policy, now: float) -> None:
         self.policy = policy
@@ -75,41 +75,39 @@ class Controller:
     def set_mode(self, mode: Mode | None, now: float) -> None:
         if mode != self.mode_override:
             self.mode_override = mode
-            self._reroute(self._empty_queues(now), now)
+            self._empty_queues()
 
     def mode(self, route: Route) -> Mode:
         return self.mode_override or route.mode or self.policy.mode
 
-    def _empty_queues(self, now: float) -> list[Job]:
-        jobs = [*self._waiting.jobs, *(job for job in self._arrivals if job.ticket.waiting)]
+    def _empty_queues(self) -> None:
+        jobs = [*self._unrouted, *self._waiting.clear(), *self._arrivals]
         self._arrivals.clear()
-        for job in jobs:
-            self._waiting.leave(job, now)
-        return jobs
+        self._unrouted = deque(sorted(jobs, key=lambda job: job.route.background))
 
-    def _reroute(self, jobs: list[Job], now: float) -> None:
-        for old in jobs:
-            ticket, deadline = old.ticket, old.ticket.deadline
-            job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
-            if isinstance(job, Outcome):
-                self._shed(old, job, now, None)
-                continue
-            job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
-            old.state.waiting -= 1
-            job.state.waiting += 1
-            self._jobs[ticket] = job
-            if ticket.attempts and old.needs.model == job.needs.model:  # a retry keeps its course
-                ticket.deadline = max(ticket.deadline, deadline)
-                self._requeue(job, old.pool if old.pool in self.pools else job.pool, old.needs, now)
-            else:
-                self._arrivals.append(job)
+    def _reroute(self, old: Job, now: float) -> None:
+        ticket, deadline = old.ticket, old.ticket.deadline
+        job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
+        if not isinstance(job, Job):
+            self._shed(old, job, now, None)
+            return
+        job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
+        old.state.waiting -= 1
+        job.state.waiting += 1
+        self._jobs[ticket] = job
+        if ticket.attempts and old.needs.model == job.needs.model:  # a retry keeps its course
+            ticket.deadline = max(ticket.deadline, deadline)
+            self._requeue(job, old.pool if old.pool in self.pools else job.pool, old.needs, now)
+        else:
+            self._arrivals.append(job)
 
     def _requeue(self, job: Job, pool_name: str, needs: Needs, now: float) -> None:
         self._waiting.leave(job, now)
         job.pool = job.ticket.pool = pool_name
         job.needs = needs
         pool = self.pools[pool_name]
-        placement.appraise(job, pool.candidates(needs), pool, self._random, now)
+        backends = placement.shortlist(job.ticket.request, pool.candidates(needs), self._random)
+        placement.appraise(job, backends, pool, self._random, now)
         self._arrivals.append(job)
 
     def add_backend(self, name: str, pool: str, now: float) -> Backend:
@@ -144,17 +142,7 @@ class Controller:
             backend.draining = draining
             self._roster.changed(backend)
 
-    def set_lag(self, lag_s: float, now: float) -> None:
-        self.lag.note(lag_s)
-        lag_s = max(lag_s, self.lag.lag_s)
-        for backend in self.backends.values():
-            backend.evidence.trusted = lag_s < max(_LAG_DISTORTS_S, backend.speed.base_s)
-
     # Questions that change nothing.
-
-    def explain(self, request: Request) -> Explanation:
-        found = intake.explain(self.policy, self._roster, request)
-        return replace(found, cached_tokens=self._roster.cached_tokens(request, found.pools))
 
     def models(self, tenant: str | None) -> dict[str, str]:
         """The names that this tenant may ask for, each with the model that it stands for."""
@@ -172,7 +160,7 @@ class Controller:
             return model_refusal(model)
         served = self.policy.served_model(model)
         names = [n for n in self.policy.pools_open_to(tenant) if self.pools[n].serves(served)]
-        backends = [b for found in self._roster.with_model(names, served).values() for b in found]
+        backends = [b for name in names for b in self.pools[name].candidates(Needs(served)).all]
         if not backends:
             return Outcome.NO_BACKEND if names else Outcome.UNKNOWN_MODEL
         return self._random.choice(backends)
@@ -183,18 +171,13 @@ class Controller:
 
     def queue_has_room(self, body_bytes: int, tenant: str | None = None) -> bool:
         """Whether a body this large is worth reading: it may start at once, or it can wait."""
-        if self._waiting.has_room(self.policy, body_bytes):
-            return True
-        # A full queue makes room for a tenant that has less than its part of it.
-        queued = [quota.waiting for quota in self.tenants.values() if quota.waiting]
-        own = self.tenants.get(tenant or "")
-        return own is not None and bool(queued) and (own.waiting + 1) * len(queued) < sum(queued)
+        return self._waiting.has_room(self.policy, body_bytes, self.tenants.get(tenant or ""))
 
     def retry_after_s(self, now: float, job: Job | None = None) -> float:
         """When to come back, with jitter so that those shed together do not return together."""
         pools = [self.pools[job.pool]] if job and job.pool in self.pools else self.pools.values()
         background = job is not None and job.route.background
-        drain_s = max((pool.drain_s(now, background=background) for pool in pools), default=0.0)
+        drain_s = max((p.flow.drain_s(now, background=background) for p in pools), default=0.0)
         return min(0.5 + drain_s, _LONGEST_RETRY_S) * self._random.uniform(1.0, 1.3)
 
     # A request's life.
@@ -203,7 +186,7 @@ class Controller:
         """The ticket has an outcome if it was refused. Otherwise `dispatch` will decide."""
         ticket = Ticket(request, now, owner)
         job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
-        if isinstance(job, Outcome):
+        if not isinstance(job, Job):
             self._end(ticket, job, now)
             return ticket
         if not intake.has_prospects(job, self._roster):
@@ -221,7 +204,7 @@ class Controller:
             job.quota = quota
             job.charged_tokens = quota.charge(request, job.lengths, now, free=bool(shortage))
 
-        self.pools[job.pool].demand(job.route, now).arrived(job, now)
+        self.pools[job.pool].demand.arrived(job, now)
         if ticket.slo.ttft_s is not None:
             job.state.born_late.add(job.late_at <= now)
         job.state.waiting += 1
@@ -231,28 +214,45 @@ class Controller:
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Start and shed what is due. Call after any other event, and at `wake_at`."""
-        if self._roster.shifted and self._waiting.jobs:
-            self._roster.shifted = False
-            for job, pool_name, needs in intake.stranded(self._waiting.jobs, self._roster):
-                self._requeue(job, pool_name, needs, now)
-        if self._arrivals or self._waiting.jobs:
-            arrivals, self._arrivals = self._arrivals, []
-            for job in arrivals:
-                if job.ticket.waiting:
-                    self._arrive(job, now)
-            if self._waiting.jobs:
-                self._shedding.run_timers(now, inclusive=False)
-                recheck_at = self._dispatch.run(self.pools, now)
-                self._shedding.run_timers(now, inclusive=True)
-                for job in arrivals:
-                    job.waited = True
-                    self._shedding.judge_newcomer(job, self.policy, now)
-                if (timer_at := self._waiting.next_timer_at) is not None:
-                    self.wake_at = min(timer_at, max(recheck_at, now + _MIN_WAKE_S))
-        if not self._waiting.jobs:
+        if self._arrivals or self._waiting.jobs or self._unrouted:
+            self._run_round(now)
+        else:
             self.wake_at = None
         decided, self._decided = self._decided, []
         return decided
+
+    def _run_round(self, now: float) -> None:
+        waiting, shedding = self._waiting, self._shedding
+        if self._unrouted or self._roster.shifted:
+            self._move_waiting(now)
+        arrivals, self._arrivals = self._arrivals, []
+        for job in arrivals:
+            if job.ticket.waiting:
+                self._arrive(job, now)
+        self.wake_at = None
+        if waiting.jobs:
+            shedding.run_timers(now, inclusive=False)
+            recheck_at = self._dispatch.run(self.pools, now)
+            shedding.run_timers(now, inclusive=True)
+            for job in arrivals:
+                job.waited = True
+                shedding.judge_newcomer(job, self.policy, now)
+            if (timer_at := waiting.next_timer_at) is not None:
+                self.wake_at = min(timer_at, max(recheck_at, now + gates.FASTEST_RECHECK_S))
+        if self._unrouted or self._roster.shifted:
+            self.wake_at = now
+
+    def _move_waiting(self, now: float) -> None:
+        """Those whose policy has changed, and those whose backends are lost."""
+        for _ in range(min(len(self._unrouted), _MOVED_AT_ONCE)):
+            if (job := self._unrouted.popleft()).ticket.waiting:
+                self._reroute(job, now)
+        if self._roster.shifted:
+            stranded = intake.stranded(self._waiting.jobs, self._roster)
+            moving = list(islice(stranded, _MOVED_AT_ONCE))
+            self._roster.shifted = len(moving) == _MOVED_AT_ONCE
+            for job, pool_name, needs in moving:
+                self._requeue(job, pool_name, needs, now)
 
     def _arrive(self, job: Job, now: float) -> None:
         pool = self.pools[job.pool]
@@ -263,11 +263,11 @@ class Controller:
             turn = Turn(job, pool.queue.account(job, weight))
             if self._dispatch.start_at_once(turn, pool, now):
                 return
-            if observing and (backends := pool.candidates(job.needs)):
-                job.ticket.would = job.ticket.would or pool.would_have(job, now)
-                backend = placement.ranked(job, backends, self._random)[0]
-                backend.advance(now)
-                self._grant(turn, backend, placement.price(job, backend), now)
+            if observing and (candidates := pool.candidates(job.needs)).all:
+                job.ticket.would = job.ticket.would or pool.flow.would_have(job, now)
+                backends = placement.shortlist(job.ticket.request, candidates, self._random)
+                backend = placement.ranked(job, backends, self._random, now)[0]
+                self._grant(turn, backend, placement.quote(job, backend, now), now)
                 return
         self._waiting.enter(job, weight, now)
 
@@ -292,7 +292,7 @@ class Controller:
         borrowed = backend.pool != job.pool
         cost_s = placement.cost_s(claim, backend)
         pool.queue.charge(turn, cost_s, borrowed=borrowed)
-        pool.note_grant(job, now)
+        pool.flow.granted(job, now)
         job.count_running(1)
         self.lag.running += 1
         predicted_s = now - ticket.arrived_at + claim.predicted_s
@@ -365,7 +365,9 @@ class Controller:
         """Release a lease and learn from it. Returns the tokens that it used."""
         job, ticket = claim.job, claim.job.ticket
         ticket.output_tokens = backend.evidence.observe_end(claim, usage, now)
-        tokens = min(ticket.output_tokens / claim.sequences, ticket.request.max_tokens or math.inf)
+        tokens = ticket.output_tokens / claim.sequences
+        if ticket.request.max_tokens and tokens > ticket.request.max_tokens:
+            tokens = ticket.request.max_tokens
         completed = outcome is Outcome.COMPLETED
         worked = completed or outcome in (Outcome.CANCELLED, Outcome.CLIENT_STALLED)
         if worked and claim.max_tokens > 1 and tokens > 0:
@@ -373,7 +375,7 @@ class Controller:
             job.lengths.record(tokens, ended=completed and not capped, telling=completed)
             job.state.refit(self.backends.values(), now)
         if pool := self.pools.get(job.pool):
-            pool.note_finish(job, tokens if completed else None, now)
+            pool.note_end(job, outcome, tokens, now)
         cost_s = placement.cost_s(claim, backend, tokens) if worked else 0.0
         self._release(backend, claim, job.pool, cost_s)
         if job.quota is not None:
@@ -389,7 +391,10 @@ class Controller:
         self.lag.running -= 1
         if ticket.lease is not None and (pool := self.pools.get(pool_name)):
             pool.queue.settle(job, cost_s - ticket.lease.cost_s)
-        self._roster.drop_if_gone(backend)
+        if backend.leaving:
+            self._roster.drop_if_gone(backend)
+        else:
+            self.pools[backend.pool].look_first = backend
 
     def _end(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
         ticket.outcome, ticket.ended_at = outcome, now

@@ -20,7 +20,7 @@ class Rate:
     def per_second(self, now: float) -> float:
         age_s = max(now - self._since, self.window_s / 10)
         covered_s = -self.window_s * math.expm1(-age_s / self.window_s)
-        return self._sum * math.exp((self._at - now) / self.window_s) / covered_s
+        return max(self._sum, 0.0) * math.exp((self._at - now) / self.window_s) / covered_s
 
 
 class Ratio:

@@ -1,25 +1,92 @@
-"""One round of dispatch: whose turn it is, until nothing more can start."""
+"""One round of dispatch: waiting requests take their turns, until nothing more can start."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
 from admission import gates, placement
 from admission.backend import Backend
+from admission.candidates import FEW, including
 from admission.claim import Claim, Job
 from admission.lag import LagGate
 from admission.policy import Order
 from admission.pool import PoolState
-from admission.queue import Turn
-from admission.request import Bound, Gate
+from admission.queue import RouteQueue, Turn
+from admission.request import YIELDED, Bound, Gate
+from admission.turns import Turns
 
-# A round gives up after this many blocked turns, so that it never walks the whole queue.
+# After this many turns that could not start, a lane gets one try, so no round walks the queue.
 _MOST_BLOCKED = 24
 
 
-class Hold(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """The loop, with the controller's hands passed in."""
+
+    random: Random
+    lag: LagGate
+    grant: Callable[[Turn, Backend, Claim, float], None]
+    demote: Callable[[Job, float], None]
+
+    def start_at_once(self, turn: Turn, pool: PoolState, now: float) -> bool:
+        """The short way, for an arrival with nobody ahead of it."""
+        job = turn.job
+        backends = pool.candidates(job.needs).some(self.random) if job.spilled else []
+        if job.home is not None and job.home.pool == pool.name and job.home.usable:
+            backends = including(backends, job.home)
+        bound = self.limit(job)
+        if bound is None and backends:
+            placed = placement.place(job, backends, pool, self.random, now)
+            if not isinstance(placed, Bound):
+                self.grant(turn, placed[0], placed[1], now)
+                return True
+            bound = placed
+        job.ticket.bound = job.ticket.bound or bound or pool.bound
+        return False
+
+    def limit(self, job: Job) -> Bound | None:
+        """What holds back its whole route, on any backend."""
+        limit = job.route.max_concurrency
+        if limit is not None and job.state.running >= limit:
+            return Bound(Gate.ROUTE_LIMIT, (job.state.running + 1) / max(limit, 1), 1.0)
+        return self.lag.bound()
+
+    def run(self, pools: Mapping[str, PoolState], now: float) -> float:
+        """Serve every queue. Returns when a gate might open with no event to say so.
+
+        A pool's own routes go first, then those that borrow, then background work. The later ones
+        get only the backends that nobody before them wanted.
+        """
+        busy = [pool for pool in pools.values() if pool.queue.waiting]
+        if bound := self.lag.bound():
+            for pool in busy:
+                pool.stopped_by(bound)
+            return math.inf
+        seen: dict[PoolState, list[Backend]] = {}
+        spare: dict[PoolState, list[Backend]] = {}
+
+        def serve(waiting: PoolState, serving: PoolState, queues: list[RouteQueue]) -> None:
+            if serving not in seen:
+                seen[serving] = serving.for_round()
+                spare[serving] = _open(serving, seen[serving], now)
+            if spare[serving]:
+                spare[serving] = _Round(self, waiting, serving, spare[serving], queues, now).run()
+
+        for background in (False, True):
+            kinds = [(pool, pool.queue.of_kind(background=background)) for pool in busy]
+            for pool, queues in kinds:
+                if queues:
+                    serve(pool, pool, queues)
+            for pool, queues in kinds:
+                for name in dict.fromkeys([name for q in queues for name in q.route.borrow]):
+                    if name in pools and name != pool.name:
+                        serve(pool, pools[name], [q for q in queues if name in q.route.borrow])
+        return min([_recheck_at(pool, seen[pool], now) for pool in seen], default=math.inf)
+
+
+class _Hold(NamedTuple):
     """A backend kept clear for a request that is next in line and too large to start yet."""
 
     backend: Backend
@@ -39,136 +106,116 @@ class Hold(NamedTuple):
         return other.account.served_s - account.served_s > job.cost_s / account.weight
 
 
-@dataclass(frozen=True, slots=True)
-class Dispatch:
-    """The loop, with the controller's hands passed in."""
+class _Round:
+    """Starts requests that wait in one pool on open backends, its own or a lender's."""
 
-    random: Random
-    grant: Callable[[Turn, Backend, Claim, float], None]
-    demote: Callable[[Job, float], None]
-    lag: LagGate = field(default_factory=LagGate)
-
-    def start_at_once(self, turn: Turn, pool: PoolState, now: float) -> bool:
-        """The short way, for an arrival with nobody ahead of it."""
-        job = turn.job
-        backends = [b for b in pool.candidates(job.needs) if job.spilled or b is job.home]
-        bound = self.lag.bound() or _route_limit(job)
-        if bound is None and (backends := _open(pool, backends, now)):
-            placed = placement.place(job, backends, pool, self.random, now)
-            if not isinstance(placed, Bound):
-                self.grant(turn, *placed, now)
-                return True
-            bound = placed
-        job.ticket.bound = job.ticket.bound or bound or pool.bound
-        return False
-
-    def run(self, pools: Mapping[str, PoolState], now: float) -> float:
-        """Serve every queue. Returns when a gate might open with no event to say so.
-
-        A pool's own routes go first, then those that borrow, then background work. The later ones
-        get only the backends that nobody before them wanted.
-        """
-        busy = [pool for pool in pools.values() if pool.queue.waiting]
-        if bound := self.lag.bound():
-            for pool in busy:
-                pool.stopped_by(bound)
-            return math.inf
-        spare: dict[str, list[Backend]] = {}
-
-        def serve(waiting: PoolState, name: str, route_names: set[str]) -> None:
-            serving = pools[name]
-            if name not in spare:
-                spare[name] = _open(serving, serving.usable, now)
-            spare[name] = self._serve(waiting, serving, spare[name], route_names, now)
-
-        for background in (False, True):
-            queued = [
-                (pool, routes)
-                for pool in busy
-                if (routes := pool.queue.waiting_routes(background=background))
-            ]
-            for pool, routes in queued:
-                serve(pool, pool.pool.name, {route.name for route in routes})
-            for pool, routes in queued:
-                for name in dict.fromkeys([n for route in routes for n in route.borrow]):
-                    if name in pools and name != pool.pool.name:
-                        serve(pool, name, {route.name for route in routes if name in route.borrow})
-        rechecks = (
-            b.recheck_at for name in spare for b in pools[name].usable if b.closed or not b.idle
-        )
-        return min(rechecks, default=math.inf)
-
-    def _serve(
+    def __init__(
         self,
+        dispatch: Dispatch,
         waiting: PoolState,
         serving: PoolState,
         backends: list[Backend],
-        route_names: set[str],
+        queues: list[RouteQueue],
         now: float,
-    ) -> list[Backend]:
-        """Start jobs of one pool on these open backends. Returns those that nobody wanted."""
-        queue = waiting.queue
-        backends = list(backends)
-        wanted: set[Backend] = set()
-        holds: list[Hold] = []
-        awaited: set[Backend] = set()  # by requests that are still on time
-        blocked = 0
-        while backends and blocked < _MOST_BLOCKED and (turn := queue.next_turn(route_names, now)):
-            job = turn.job
-            if limit := self.lag.bound() or _route_limit(job):
-                job.held_by(limit)
-                queue.pass_route(turn)
-                continue
-            eligible = _eligible(turn, backends, borrowing=waiting is not serving)
-            barred = {hold.backend for hold in holds if hold.bars(turn, now)}
-            if job.ticket.late and not turn.earned and serving.full(now):
-                barred |= awaited
-            candidates = [backend for backend in eligible if backend not in barred]
-            if not candidates:
-                if eligible:
-                    job.held_by(Bound(Gate.YIELDED, 0, 0))
-                queue.pass_line(turn)
-                continue
+    ) -> None:
+        self._dispatch = dispatch
+        self._waiting = waiting
+        self._serving = serving
+        self._backends = backends
+        self._now = now
+        self._turns = Turns(waiting.queue, queues, backends)
+        self._wanted: set[Backend] = set()
+        self._awaited: set[Backend] = set()  # by requests that are still on time
+        self._holds: list[_Hold] = []
+        self._blocked = 0
 
-            placed = placement.place(job, candidates, serving, self.random, now)
-            if not isinstance(placed, Bound):
-                backend, claim = placed
-                self.grant(turn, backend, claim, now)
-                if bound := gates.closed(backend, now):
-                    backends.remove(backend)
-                    if not backends:
-                        serving.stopped_by(bound)
-                continue
+    def run(self) -> list[Backend]:
+        """Returns the backends that are still open and that nobody wanted."""
+        while self._backends and (turn := self._turns.next(self._now)):
+            self._offer(turn)
+        self._turns.end()
+        return [backend for backend in self._backends if backend not in self._wanted]
 
-            if placed.gate is not Gate.TTFT:
-                blocked += 1
-                if waiting is serving:
-                    job.held_by(placed)
-                wanted.update(candidates)
-                if not job.ticket.late and placed.gate is not Gate.ROUTE_LIMIT:
-                    awaited.update(candidates)
-                if placed.gate not in (Gate.YIELDED, Gate.ROUTE_LIMIT):
-                    holds.append(Hold(min(candidates, key=_fullness), turn))
-                queue.pass_line(turn)
-            elif not placement.could_be_on_time(job, _all_for(job, waiting, serving), now):
-                job.ticket.bound = job.ticket.bound or waiting.bound or placed
-                self.demote(job, now)
-            else:  # a backend that is closed now may yet open in time
-                blocked += 1
-                wanted.update(candidates)
-                if job.route.order is Order.FIFO:
-                    queue.pass_line(turn)
-                else:
-                    queue.pass_job(turn)
-        queue.end_round()
-        return [backend for backend in backends if backend not in wanted]
+    def _offer(self, turn: Turn) -> None:
+        job = turn.job
+        if limit := self._dispatch.limit(job):
+            job.held_by(limit)
+            self._turns.pass_route(turn)
+            return
+        eligible = self._eligible(turn)
+        backends = self._unbarred(turn, eligible)
+        if not backends:
+            if eligible:
+                job.held_by(YIELDED)
+            self._pass(turn, self._turns.pass_line)
+            return
+        placed = placement.place(job, backends, self._serving, self._dispatch.random, self._now)
+        if not isinstance(placed, Bound):
+            self._start(turn, *placed)
+        elif placed.gate is Gate.TTFT:
+            self._too_slow(turn, backends, placed)
+        else:
+            self._refused(turn, backends, placed)
 
+    def _eligible(self, turn: Turn) -> list[Backend]:
+        job = turn.job
+        if turn.line is not None and isinstance(home := turn.line.lane.to, Backend):
+            return [home] if home in self._backends else []
+        needs = job.needs
+        if self._waiting is not self._serving and not needs.avoid:
+            tokens = job.ticket.request.context_tokens
+            needs = needs._replace(min_context=min(needs.min_context or tokens, tokens))
+        elif len(self._serving.candidates(needs).all) == len(self._serving.usable):
+            return self._backends
+        return [backend for backend in self._backends if needs.met_by(backend)]
 
-def _route_limit(job: Job) -> Bound | None:
-    limit = job.route.max_concurrency
-    if limit is not None and job.state.running >= limit:
-        return Bound(Gate.ROUTE_LIMIT, (job.state.running + 1) / max(limit, 1), 1.0)
-    return None
+    def _unbarred(self, turn: Turn, backends: list[Backend]) -> list[Backend]:
+        if not (self._holds or self._awaited):
+            return backends
+        barred = {hold.backend for hold in self._holds if hold.bars(turn, self._now)}
+        if turn.job.ticket.late and not turn.earned and self._serving.demand.fills_pool(self._now):
+            barred |= self._awaited
+        return [backend for backend in backends if backend not in barred]
+
+    def _start(self, turn: Turn, backend: Backend, claim: Claim) -> None:
+        self._dispatch.grant(turn, backend, claim, self._now)
+        if bound := gates.closed(backend, self._now):
+            self._backends.remove(backend)
+            if not self._backends:
+                self._serving.stopped_by(bound)
+
+    def _refused(self, turn: Turn, backends: list[Backend], bound: Bound) -> None:
+        job = turn.job
+        if self._waiting is self._serving:
+            job.held_by(bound)
+        self._wanted.update(backends)
+        if bound.gate is not Gate.ROUTE_LIMIT:
+            if not job.ticket.late:
+                self._awaited.update(backends)
+            if bound.gate is not Gate.YIELDED:
+                self._holds.append(_Hold(min(backends, key=_fullness), turn))
+        self._pass(turn, self._turns.pass_line)
+
+    def _too_slow(self, turn: Turn, backends: list[Backend], bound: Bound) -> None:
+        """None of the open backends would be in time, but a closed one may yet open in time."""
+        job, random = turn.job, self._dispatch.random
+        everywhere = self._waiting.candidates(job.needs).some(random)
+        if self._waiting is not self._serving:
+            everywhere = everywhere + self._serving.candidates(job.needs).some(random)
+        if not placement.could_be_on_time(job, everywhere, self._now):
+            job.ticket.bound = job.ticket.bound or self._waiting.bound or bound
+            self._dispatch.demote(job, self._now)
+            return
+        self._wanted.update(backends)
+        in_order = job.route.order is Order.FIFO
+        self._pass(turn, self._turns.pass_line if in_order else self._turns.pass_job)
+
+    def _pass(self, turn: Turn, pass_over: Callable[[Turn], None]) -> None:
+        self._blocked += 1
+        if self._blocked < _MOST_BLOCKED:
+            pass_over(turn)
+        else:
+            self._turns.pass_lane(turn)
 
 
 def _open(pool: PoolState, backends: list[Backend], now: float) -> list[Backend]:
@@ -178,20 +225,12 @@ def _open(pool: PoolState, backends: list[Backend], now: float) -> list[Backend]
     return found
 
 
-def _eligible(turn: Turn, backends: list[Backend], *, borrowing: bool) -> list[Backend]:
-    job = turn.job
-    if turn.line is not None and (home := turn.line.key.home) is not None:
-        return [home] if home in backends else []
-    needs = job.needs
-    if borrowing and not needs.avoid:
-        tokens = job.ticket.request.context_tokens
-        needs = needs._replace(min_context=min(needs.min_context or tokens, tokens))
-    return [backend for backend in backends if needs.met_by(backend)]
-
-
-def _all_for(job: Job, waiting: PoolState, serving: PoolState) -> list[Backend]:
-    own = waiting.candidates(job.needs)
-    return own if waiting is serving else own + serving.candidates(job.needs)
+def _recheck_at(pool: PoolState, seen: list[Backend], now: float) -> float:
+    at = min([b.recheck_at for b in seen if b.closed or not b.idle], default=math.inf)
+    if not pool.whole.many:
+        return at
+    # The rounds must get through the whole pool in the time that one would otherwise wait.
+    return now + min(at - now, gates.SLOWEST_RECHECK_S) * FEW / len(pool.usable)
 
 
 def _fullness(backend: Backend) -> tuple[float, str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from admission.claim import Claim
 from admission.decay import Ratio
+from admission.lag import LagGate
 from admission.request import Usage
 from admission.signals import EngineLoad
 from admission.speed import Work
@@ -55,30 +56,25 @@ class Correction(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, backend: "Backend") -> None:
+    def __init__(self, backend: "Backend", lag: LagGate) -> None:
         self.load: EngineLoad | None = None
         self.believed_at: float | None = None
         self.correction = Correction()
         self.discounted_tokens = 0.0  # that discount, on the requests that the scrape saw
         self.released_sequences = 0
         self.engine_slots: int | None = None  # when found to be fewer than configured
-        self.trusted = True  # False while the gateway's own lag would distort timings
+        self.tokens_per_event = 1.0
+        self._lag = lag
         self._backend = backend
         self._last_reading = Correction()
         self._tokens_per_event = Ratio(0.7, initial=1.0)
         self._last_scrape: Totals | None = None
         self._window: tuple[Totals, EngineLoad | None] | None = None
         self._streams_seen = False
-        self._sampled_at = -math.inf
+        self._next_sample_at = -math.inf
         self._plateau = 0
         self._most_running = 0
         self._engine_slots_until = 0.0
-
-    @property
-    def tokens_per_event(self) -> float:
-        # Within the error of timing a scrape, one event is one token.
-        value = self._tokens_per_event.value
-        return value if abs(value - 1) > 0.06 else 1.0
 
     def fresh(self, now: float) -> bool:
         return self.believed_at is not None and now - self.believed_at <= STALE_AFTER_S
@@ -116,46 +112,55 @@ class Evidence:
         if not fresh:
             self.correction = self._last_reading = Correction()
             self.discounted_tokens = 0.0
+            self._backend.count_foreign()
         if not fresh or self.load is None or self.load.steps_total is None:
             self._close_window(self._backend.totals(), None)
 
     def observe_first_token(self, claim: Claim, now: float) -> None:
         backend, speed = self._backend, self._backend.speed
         self._streams_seen = True
-        if not self.trusted:
+        if self._lag.stalled(claim.granted_at, now):
             return
         took_s, ahead = now - claim.granted_at, claim.ahead
         if speed.samples:
             allowed_s = SIZE_MARGIN * (claim.prefill_s + ahead.prefill_s)
             speed.note_ttft_error(took_s - claim.predicted_s - allowed_s)
-        step_s = backend.decode_step_s()
-        if speed.settled and now - self._sampled_at < max(4 * step_s, _SAMPLE_GAP_S):
+        if now < self._next_sample_at or self._lag.distorted(claim.granted_at, now):
             return
+        step_s = backend.decode_step_s()
         # Only a first token that mostly waited for its own prompt says how fast prompts go.
         behind_s = backend.prefill.sent_behind_s(claim, before=now - 2 * step_s)
         others_s = ahead.prefill_s + min(behind_s, speed.token_s * backend.chunk_tokens)
         if others_s > claim.prefill_s / 2 + step_s or self.engine_slots:
             return
-        self._sampled_at = now
-        sequences, kv_tokens = backend.batch()
+        sequences = backend.decoding + backend.foreign_sequences
+        kv_tokens = backend.decoding_kv_tokens + backend.foreign_kv_tokens
         steps, tokens = ahead.steps, claim.prefill_tokens + ahead.prefill_tokens
         work = Work(steps, tokens, steps * sequences, steps * kv_tokens, claim.attention_pairs, 1)
         doubt_s = speed.token_s * claim.cached_tokens * (1.1 - backend.cache.trust)
         if self.correction.foreign_sequences:
             doubt_s += backend.full_step_s()
         speed.learn(work, took_s, 0.15 * took_s + 0.5 * (step_s + others_s) + doubt_s, now)
+        if speed.settled:
+            self._next_sample_at = now + max(4 * step_s, _SAMPLE_GAP_S)
 
     def observe_end(self, claim: Claim, usage: Usage, now: float) -> int:
         """Returns the answer's tokens: the backend's own count, or else the best estimate."""
         if usage.output_tokens is not None:
             counted = self._backend.believable(usage.output_tokens, claim.sequences)
             if usage.events >= _MIN_WINDOW_STEPS and not self.fresh(now):
-                self._tokens_per_event.add(max(counted, usage.events), usage.events)
+                self._count_events(max(counted, usage.events), usage.events)
             return counted
         tokens = usage.events * self.tokens_per_event
         if not claim.job.ticket.request.streaming and claim.first_step is not None:
             tokens = claim.sequences * max(self._backend.steps - claim.first_step, 0.0)
         return round(min(tokens, claim.sequences * claim.max_tokens))
+
+    def _count_events(self, tokens: float, events: float) -> None:
+        self._tokens_per_event.add(tokens, events)
+        value = self._tokens_per_event.value
+        # Within the error of timing a scrape, one event is one token.
+        self.tokens_per_event = value if abs(value - 1) > 0.06 else 1.0
 
     def _engine_steps(self, before: EngineLoad, load: EngineLoad) -> float | None:
         steps = _change(before.steps_total, load.steps_total)
@@ -173,11 +178,11 @@ class Evidence:
         self, start: Totals, end: Totals, before: EngineLoad, load: EngineLoad
     ) -> None:
         steps = self._engine_steps(before, load)
-        if not steps or end.quiet_s > start.quiet_s:
+        if not steps or end.quiet_s > start.quiet_s or self._lag.stalled(start.at, end.at):
             return
         modelled = end.modelled_s > start.modelled_s
         if not modelled:
-            self._tokens_per_event.add(steps, end.event_steps - start.event_steps)
+            self._count_events(steps, end.event_steps - start.event_steps)
         drift = steps - (end.steps - start.steps)
         if modelled or abs(drift) > 2 + 0.05 * steps:
             self._backend.shift_steps(drift)
@@ -203,6 +208,7 @@ class Evidence:
         reading = Correction(max(0, round(sequences)), max(0.0, foreign_tokens), discount)
         self.correction = Correction(*map(min, reading, self._last_reading))
         self._last_reading = reading
+        backend.count_foreign()
         self.discounted_tokens = self.correction.kv_discount * max(0.0, decoding_tokens)
 
     def _find_slots(self, before: EngineLoad, load: EngineLoad, now: float) -> None:
@@ -225,7 +231,7 @@ class Evidence:
     def _close_window(self, end: Totals, load: EngineLoad | None) -> None:
         """Measure the work since the window opened, once there is enough to time."""
         backend = self._backend
-        if self._window is None or not self.trusted or (self._window[1] is None) != (load is None):
+        if self._window is None or (self._window[1] is None) != (load is None):
             self._window = end, load
             return
         start, before = self._window
@@ -253,13 +259,14 @@ class Evidence:
             return
         self._window = end, load
         backend.most_sequences = backend.sequences
-        if usable:
+        if usable and not self._lag.stalled(start.at, end.at):
             scale = steps / counted
             sequence_steps = scale * (end.sequence_steps - start.sequence_steps)
             kv_reads = scale * (end.kv_reads - start.kv_reads)
             # Either end of the window may cut a step, and a prompt whose progress is a guess.
             cut_s = 0.25 * (start.owed_s + end.owed_s)
             noise_s = 0.7 * took_s / steps + cut_s + 0.03 * took_s + 0.1 * min(quiet_s, took_s)
+            noise_s += self._lag.worst_s(start.at, end.at)
             work = Work(steps, prompt_tokens, sequence_steps, kv_reads, pairs)
             backend.speed.learn(work, took_s, noise_s, end.at)
 

@@ -6,7 +6,7 @@ alone and an idle fleet sheds nothing.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,9 +27,13 @@ _MOST_SPOILED_AT_LAST = 1.0
 _MOST_MARGIN = 0.35
 # A guest leaves this part of the slots, KV and TPOT free for the pool's own traffic.
 _GUEST_ROOM = 0.8
+# Gates open as time passes, with no event to say so. They are looked at again within these times.
+FASTEST_RECHECK_S = 0.002
+SLOWEST_RECHECK_S = 0.25
 
 
-class Terms(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Terms:
     """How one request is to be judged."""
 
     guest: bool = False  # borrowing or in the background
@@ -43,12 +47,11 @@ def closed(backend: Backend, now: float) -> Bound | None:
     if now < backend.recheck_at:
         return backend.closed
     backend.advance(now)
-    step_s = backend.decode_step_s()
     backend.closed = bound = _closed(backend, now)
-    wait_s = step_s / 2
+    wait_s = backend.decode_step_s() / 2
     if bound is not None and bound.gate is Gate.SLOTS:
-        wait_s = 0.25  # a release asks for a new look at once
-    backend.recheck_at = now + max(wait_s, 0.002)
+        wait_s = SLOWEST_RECHECK_S  # a release asks for a new look at once
+    backend.recheck_at = now + (wait_s if wait_s > FASTEST_RECHECK_S else FASTEST_RECHECK_S)
     return bound
 
 
@@ -56,14 +59,15 @@ def _closed(backend: Backend, now: float) -> Bound | None:
     slots = backend.slots_limit(now)
     if backend.idle:
         return None if slots else Bound(Gate.SLOTS, 1, 0)
-    fraction = backend.share.fraction if backend.share else 1.0
-    used = backend.sequences + int(fraction * backend.bypass_sequences)
-    if used + 1 > slots:
-        return Bound(Gate.SLOTS, used + 1, slots)
+    needed = backend.sequences + 1
+    if backend.bypass_sequences:
+        fraction = backend.share.fraction if backend.share else 1.0
+        needed += int(fraction * backend.bypass_sequences)
+    if needed > slots:
+        return Bound(Gate.SLOTS, needed, slots)
     # The backlog is judged without the newcomer, so a prompt larger than the budget still runs.
-    backlog_limit = backend.backlog_limit_tokens
-    if backend.prefill.backlog_tokens >= backlog_limit:
-        return Bound(Gate.TOKEN_BUDGET, backend.prefill.backlog_tokens, backlog_limit)
+    if (backlog_tokens := backend.prefill.backlog_tokens) >= backend.backlog_limit_tokens:
+        return Bound(Gate.TOKEN_BUDGET, backlog_tokens, backend.backlog_limit_tokens)
     tpot_s = backend.tpot_in_force_s()
     if tpot_s is not None:
         credit_s = backend.pacer.credit_s(tpot_s)
@@ -76,11 +80,14 @@ def refusal(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound |
     """Why an open backend cannot take this claim, if so."""
     if backend.idle:
         return None
-    tpot_s = backend.tpot_in_force_s(_stricter(claim.tpot_s, terms.host_tpot_s))
-    room = _GUEST_ROOM if terms.guest else 1.0
+    tpot_s, room = claim.tpot_s, 1.0
+    if terms.guest:
+        tpot_s, room = _stricter(tpot_s, terms.host_tpot_s), _GUEST_ROOM
+    tpot_s = backend.tpot_in_force_s(tpot_s)
     return (
-        _slots(backend, claim, room, now)
-        or _route_share(backend, claim, now)
+        # That it is open says that there is a slot for one.
+        (_slots(backend, claim, room, now) if terms.guest or claim.sequences > 1 else None)
+        or (_route_share(backend, claim, now) if claim.job.route.max_backend_share < 1 else None)
         or (_guest_backlog(backend, tpot_s) if terms.guest else None)
         or _spoiled(backend, claim, terms, now)
         or _peak(backend, claim, room, tpot_s)
@@ -88,17 +95,17 @@ def refusal(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound |
 
 
 def lateness(backend: Backend, claim: Claim, now: float) -> Bound | None:
-    """By how much its first token would miss the target, if it would."""
+    """By how much its predicted first token would miss the target, if it would."""
     ticket = claim.job.ticket
-    if ticket.slo.ttft_s is None:
+    target_s = ticket.slo.ttft_s
+    if target_s is None:
         return None
-    margin_s = backend.speed.ttft_margin_s + SIZE_MARGIN * (
-        claim.prefill_s + backend.prefill.owed_s
-    )
-    margin_s = min(margin_s, _MOST_MARGIN * ticket.slo.ttft_s)
-    first_token_s = backend.first_token_s(backend.ahead_of(claim.prefill_tokens), claim.prefill_s)
-    ttft_s = now - ticket.arrived_at + first_token_s + margin_s
-    return Bound(Gate.TTFT, ttft_s, ticket.slo.ttft_s) if ttft_s > ticket.slo.ttft_s else None
+    prefill_s = claim.prefill_s + backend.prefill.owed_s
+    margin_s = backend.speed.ttft_margin_s + SIZE_MARGIN * prefill_s
+    if margin_s > _MOST_MARGIN * target_s:
+        margin_s = _MOST_MARGIN * target_s
+    ttft_s = now - ticket.arrived_at + claim.predicted_s + margin_s
+    return Bound(Gate.TTFT, ttft_s, target_s) if ttft_s > target_s else None
 
 
 def kv_limit_tokens(backend: Backend) -> float:
@@ -114,10 +121,20 @@ def kv_limit_tokens(backend: Backend) -> float:
     return max(backend.share.fraction * usable_tokens, left_tokens)
 
 
+def kv_ceiling_tokens(backend: Backend, newcomer_tokens: float = 0.0) -> float:
+    """A cheap figure that `kv_peak_tokens` is under."""
+    tokens = backend.projection.ceiling_tokens(backend.steps, backend.sequences)
+    if tokens > backend.reserved_tokens:
+        tokens = backend.reserved_tokens
+    if tokens < backend.kv_tokens:
+        tokens = backend.kv_tokens
+    return 1.25 * (tokens + newcomer_tokens)
+
+
 def kv_peak_tokens(
     backend: Backend, newcomer: Outlook = NOTHING, newcomer_shared_tokens: float = 0.0
 ) -> float:
-    running = backend.outlook()
+    running = backend.projection.outlook(backend.steps)
     # Memory that is counted twice goes as the answers that share it end.
     shared_tokens = backend.shared_kv_tokens + backend.evidence.discounted_tokens
     expected = running.kv_tokens - running.sequences * (shared_tokens / max(backend.sequences, 1))
@@ -141,8 +158,8 @@ def _slots(backend: Backend, claim: Claim, room: float, now: float) -> Bound | N
 
 def _route_share(backend: Backend, claim: Claim, now: float) -> Bound | None:
     share = claim.job.route.max_backend_share
-    cohort = backend.cohorts.get(claim.job.lengths)
-    if share >= 1 or cohort is None:
+    cohort = backend.projection.cohorts.get(claim.job.lengths)
+    if cohort is None:
         return None
     used = (cohort.sequences + claim.sequences) / max(backend.slots_limit(now), 1)
     if used <= share and backend.kv_capacity:
@@ -166,12 +183,12 @@ def _guest_backlog(backend: Backend, tpot_s: float | None) -> Bound | None:
 def _peak(backend: Backend, claim: Claim, room: float, tpot_s: float | None) -> Bound | None:
     """KV use and the decode step must both hold at their projected peaks."""
     speed = backend.speed
-    foreign_sequences, foreign_tokens = backend.foreign
+    foreign_sequences, foreign_tokens = backend.foreign_sequences, backend.foreign_kv_tokens
     kv_limit = room * kv_limit_tokens(backend)
     step_limit_s = math.inf if tpot_s is None else room * AIM * tpot_s
 
     # Far from the limits, assuming that every answer is long saves the projection.
-    most_tokens = 1.25 * (backend.kv_ceiling_tokens() + claim.reserved_tokens)
+    most_tokens = kv_ceiling_tokens(backend, claim.reserved_tokens)
     sequences = backend.sequences + claim.sequences + foreign_sequences
     longest_step_s = speed.step_s(sequences, most_tokens + foreign_tokens)
     if most_tokens <= kv_limit and longest_step_s <= step_limit_s:
@@ -185,7 +202,7 @@ def _peak(backend: Backend, claim: Claim, room: float, tpot_s: float | None) -> 
     if peak_tokens > kv_limit:
         return Bound(Gate.KV, peak_tokens, kv_limit)
     if longest_step_s > step_limit_s:
-        total = backend.outlook().plus(newcomer)
+        total = backend.projection.outlook(backend.steps).plus(newcomer)
         steps_s = speed.sequence_s * total.sequences + speed.read_s * total.kv_tokens
         peak_s = speed.step_s(foreign_sequences, foreign_tokens) + float(steps_s.max())
         if peak_s > step_limit_s:
@@ -199,13 +216,14 @@ def _spoiled(backend: Backend, claim: Claim, terms: Terms, now: float) -> Bound 
     if tpot_s is None or (terms.last_chance and claim.job.ticket.late):
         return None  # a pool with room does not shed a request for its size
     step_s, chunk, prefill = backend.decode_step_s(), backend.chunk_tokens, backend.prefill
-    owed = Burden(prefill.owed_s, prefill.owed_tokens / chunk)
-    added = Burden(claim.prefill_s, math.ceil(claim.prefill_tokens / chunk))
-    if owed.seconds + added.seconds <= max(owed.steps, added.steps) * (tpot_s - step_s):
+    owed_steps, added_steps = prefill.owed_tokens / chunk, math.ceil(claim.prefill_tokens / chunk)
+    steps = owed_steps if owed_steps > added_steps else added_steps
+    if prefill.owed_s + claim.prefill_s <= steps * (tpot_s - step_s):
         return None  # even the steps that carry it keep the target
+    owed, added = Burden(prefill.owed_s, owed_steps), Burden(claim.prefill_s, added_steps)
     spoiled = sum(
-        cohort.spoiled(backend.steps, now, step_s, backend.least_tpot_s, owed, added)
-        for cohort in backend.cohorts.values()
+        cohort.spoiled(backend.steps, now, step_s, backend.speed.least_tpot_s, owed, added)
+        for cohort in backend.projection.cohorts.values()
     )
     if backend.share and backend.sequences:  # the other gateways' answers fare as ours do
         spoiled *= 1 + backend.share.peer_sequences / backend.sequences

@@ -1,30 +1,17 @@
 """Turns a ticket into a job: its route, targets, pool, eligible backends and cost."""
 
-import math
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
 from random import Random
 
 from admission import placement
 from admission.backend import Backend
 from admission.claim import Job, Needs
-from admission.policy import Match, Policy, Slo
+from admission.policy import Match, Policy
 from admission.pool import PoolState
 from admission.request import Outcome, Request, Ticket
 from admission.roster import Roster
 from admission.route import RouteState
-from admission.routing import Explanation, find_route
-
-
-def explain(policy: Policy, roster: Roster, request: Request) -> Explanation:
-    cached = partial(roster.cached_tokens, request)
-    found = find_route(policy, request, roster.serves, cached)
-    if found.route is not None and all(roster.pools[name].blank for name in found.pools):
-        # It might have any model, but must not take those that a later route exists to serve.
-        other = find_route(policy, request, roster.known_to_serve, cached)
-        if other.route is not None and found.route.match in (Match(), other.route.match):
-            return other
-    return found
+from admission.routing import Way
 
 
 def make_job(
@@ -36,39 +23,74 @@ def make_job(
     now: float,
 ) -> Job | Outcome:
     request = ticket.request
-    found = explain(policy, roster, request)
-    ticket.model = model = found.model
-    if found.route is None:
-        return found.outcome or Outcome.NO_ROUTE
-    ticket.route = route = found.route
-    ticket.slo = _overridden(route.slo, request.slo)
-    timeout_s = route.queue_timeout_s
-    if request.max_wait_s is not None and 0 <= request.max_wait_s < timeout_s:
-        timeout_s = request.max_wait_s
-    ticket.deadline = ticket.arrived_at + timeout_s
+    ticket.model = model = policy.served_model(request.model)
+    way = _find_way(request, model, roster)
+    if not isinstance(way, Way):
+        return way
+    ticket.route = route = way.route
+    ticket.slo = route.slo if request.slo is None else route.slo.overridden(request.slo)
+    ticket.deadline = ticket.arrived_at + route.wait_limit_s(request.max_wait_s)
 
-    usable = roster.with_model(found.pools, model)
-    # A pool with a weight of zero is out of the split, and stands by for when the others are down.
-    names = [name for name in usable if found.pools[name] > 0] or list(usable or found.pools)
-    if len(names) > 1:
-        names = [n for n in names if _any_holds(usable.get(n, ()), request)] or names
-        names = random.choices(names, [found.pools[name] or 1.0 for name in names])
-    ticket.pool = names[0]
-    own = usable.get(ticket.pool, [])
-    lent = [b for backends in roster.with_model(found.borrow, model).values() for b in backends]
+    if len(way.pools) == 1:
+        (ticket.pool,) = way.pools
+    else:
+        ticket.pool = _choose_pool(way, request, model, roster, random)
+    pool, state = roster.pools[ticket.pool], routes[route.name]
+    needs = pool.needs(model, request.context_tokens)
+    payer = request.fairness_id or request.tenant
+    job = Job(ticket, route, pool.name, needs, state, state.lengths, payer)
 
-    needs = Needs(model, _context_class(own, request))
-    job = Job(ticket, route, ticket.pool, needs, routes[route.name])
-    backends = [backend for backend in own + lent if needs.met_by(backend)] or lent
-    placement.appraise(job, backends, roster.pools[job.pool], random, now)
+    backends = placement.shortlist(request, pool.candidates(needs), random)
+    if way.borrow:
+        lenders = [roster.pools[name] for name in way.borrow]
+        backends = backends + _lent(request, needs, lenders, random)
+        backends = backends or _lent(request, Needs(model), lenders, random)
+    placement.appraise(job, backends, pool, random, now)
     return job
 
 
+def _find_way(request: Request, model: str | None, roster: Roster) -> Way | Outcome:
+    way = roster.router.find(request, model)
+    if not isinstance(way, Way):
+        return way
+    for name in way.pools:
+        if not roster.pools[name].blank:
+            return way
+    # Its pools might have any model, but must not take those that a later route exists to serve.
+    other = roster.strict_router.find(request, model)
+    if isinstance(other, Way) and way.route.match in (Match(), other.route.match):
+        return other
+    return way
+
+
+def _choose_pool(
+    way: Way, request: Request, model: str | None, roster: Roster, random: Random
+) -> str:
+    up = [name for name in way.pools if roster.pools[name].candidates(Needs(model)).all]
+    # A pool with a weight of zero is out of the split, and stands by for when the others are down.
+    names = [name for name in up if way.pools[name] > 0] or up or list(way.pools)
+    if len(names) == 1:
+        return names[0]
+    names = [name for name in names if _holds(roster.pools[name], request, model)] or names
+    return random.choices(names, [way.pools[name] or 1.0 for name in names])[0]
+
+
+def _holds(pool: PoolState, request: Request, model: str | None) -> bool:
+    needs = pool.needs(model, request.context_tokens)
+    if needs.min_context >= request.context_tokens:
+        return True
+    return any(backend.max_model_len is None for backend in pool.candidates(needs).all)
+
+
+def _lent(request: Request, needs: Needs, pools: list[PoolState], random: Random) -> list[Backend]:
+    shortlists = (placement.shortlist(request, pool.candidates(needs), random) for pool in pools)
+    return [backend for shortlist in shortlists for backend in shortlist]
+
+
 def has_backend(job: Job, roster: Roster) -> bool:
-    for pool in _pools_for(job, roster):
-        for backend in pool.usable:
-            if job.needs.met_by(backend):
-                return True
+    for name in job.pool, *job.route.borrow:
+        if name in roster.pools and roster.pools[name].candidates(job.needs).all:
+            return True
     return False
 
 
@@ -76,26 +98,20 @@ def has_prospects(job: Job, roster: Roster) -> bool:
     """Whether waiting could help. A backend that a reload has just added is read in a moment."""
     if job.route.background or has_backend(job, roster):
         return True
-    return any(pool.unread for pool in _pools_for(job, roster))
+    return any(roster.pools[name].unread for name in (job.pool, *job.route.borrow))
 
 
-def _pools_for(job: Job, roster: Roster) -> list[PoolState]:
-    return [roster.pools[name] for name in (job.pool, *job.route.borrow) if name in roster.pools]
-
-
-def stranded(jobs: Iterable[Job], roster: Roster) -> list[tuple[Job, str, Needs]]:
+def stranded(jobs: Iterable[Job], roster: Roster) -> Iterator[tuple[Job, str, Needs]]:
     """The jobs that wait for backends now lost and have others to go to, each with where."""
-    found = []
     refuges: dict[tuple[str, str, Needs], tuple[str, Needs] | None] = {}
     for job in jobs:
         key = job.route.name, job.pool, job.needs
         if key not in refuges:
             refuges[key] = None if has_backend(job, roster) else _refuge(job, roster)
         if refuge := refuges[key]:
-            found.append((job, *refuge))
+            yield job, *refuge
         elif job.home is not None and not job.home.usable:
-            found.append((job, job.pool, job.needs))
-    return found
+            yield job, job.pool, job.needs
 
 
 def _refuge(job: Job, roster: Roster) -> tuple[str, Needs] | None:
@@ -103,7 +119,7 @@ def _refuge(job: Job, roster: Roster) -> tuple[str, Needs] | None:
     weights = job.route.pools
     needs = job.needs._replace(min_context=0)
     for name in job.pool, *sorted(weights, key=lambda name: -weights[name]):
-        if name in roster.pools and (backends := roster.pools[name].candidates(needs)):
+        if name in roster.pools and (backends := roster.pools[name].candidates(needs).all):
             longest = max(backend.max_model_len or 0 for backend in backends)
             return name, needs._replace(min_context=min(longest, job.needs.min_context))
     return None
@@ -120,7 +136,7 @@ def reassign(job: Job, failed: Backend, policy: Policy, roster: Roster, *, longe
     for relaxed in (needs, needs if longer else needs._replace(min_context=0)):
         for name in names:
             pool = roster.pools.get(name)
-            backends = pool.candidates(relaxed) if pool else []
+            backends = pool.candidates(relaxed).all if pool else []
             if longer:
                 backends = [backend for backend in backends if backend.max_model_len]
             if backends:
@@ -132,22 +148,3 @@ def reassign(job: Job, failed: Backend, policy: Policy, roster: Roster, *, longe
                 return True
     job.needs = needs._replace(min_context=0)
     return not longer and job.pool in roster.pools and has_backend(job, roster)
-
-
-def _overridden(slo: Slo, override: Slo | None) -> Slo:
-    if override is None:
-        return slo
-    return Slo(
-        override.ttft_s or slo.ttft_s, override.tpot_s or slo.tpot_s, override.itl_s or slo.itl_s
-    )
-
-
-def _any_holds(backends: Iterable[Backend], request: Request) -> bool:
-    return any((b.max_model_len or math.inf) >= request.context_tokens for b in backends)
-
-
-def _context_class(backends: list[Backend], request: Request) -> int:
-    """The shortest context here that holds the request, or failing that the longest."""
-    contexts = {backend.max_model_len for backend in backends if backend.max_model_len}
-    enough = [context for context in contexts if context >= request.context_tokens]
-    return min(enough) if enough else max(contexts, default=0)

@@ -1,28 +1,165 @@
-"""Protects running streams when the gateway's own event loop is the bottleneck."""
+"""Protects running streams when the gateway's own event loop is the bottleneck.
+
+A timer ticks on the loop, and each tick brings two signs. *Lag* is how late it came. *Busy* is the
+part of the time given to the loop that the loop worked. Time for which the machine kept the process
+waiting counts as lag, but not as work.
+
+Neither sign is enough alone. Lag without work comes from a neighbour or a pause, and shedding would
+not cure it. Work without lag harms nobody, because a full loop relays several tokens in each read
+and so gets cheaper as it falls behind. So a busy loop lets the number of running requests grow only
+slowly, and lag then steers that number to where streams are delayed by about `LAG_LIMIT_S`.
+"""
+
+import math
+from collections import deque
+from statistics import median
+from typing import NamedTuple
 
 from admission.request import Bound, Gate
 
-# Sustained lag above this shows in every stream's token gaps, whatever its target.
-LAG_LIMIT_S = 0.1
-# So few streams cannot be the cause: the machine is busy with something else.
+# A request takes about five turns of the loop to its first token, so this adds about 100 ms to it.
+LAG_LIMIT_S = 0.015
+# Lag is small below this, and past it a loop has no room for a burst.
+BUSY_LIMIT = 0.8
+# So few requests cannot be the cause: at 200 tokens a second each, they take a quarter of a core.
 _HARMLESS_REQUESTS = 64
+
+# Ticks must be short beside a container's throttling period of 100 ms, or they would miss it.
+_TICK_S = 0.01
+_RESTING_TICK_S = 0.05
+# A pause of any length falls in one window, so the median of several ignores it.
+_WINDOW_S = 0.1
+_WINDOWS_JUDGED = 5
+# The part of the error that a window corrects, and its bounds. The median trails by three windows.
+_GAIN = 0.1
+_MOST_GROWTH = 1.05
+_MOST_SHRINKAGE = 0.9
+# The operator is told when requests were held in this part of recent windows, until it is far less.
+_WINDOWS_REPORTED = 50
+_REPORT_FROM = 0.3
+_REPORT_UNTIL = 0.05
+
+_DISTORTING_LAG_S = 0.005  # about one step of the fastest engines
+_STALL_S = 0.1  # far more than the gate allows, so it says nothing of the next request's delay
+_STANDSTILL_S = 1.0  # half of the shortest timeout on a backend
+_LAGS_KEPT_S = 60.0
+
+
+class _Window(NamedTuple):
+    busy: float
+    lag_s: float  # the worst
+    held: bool  # whether a request was kept waiting
+
+
+class _Tally:
+    """The ticks of the window that is open."""
+
+    def __init__(self, now: float) -> None:
+        self.since = now
+        self.worked_s = 0.0
+        self.idle_s = 0.0
+        self.lag_s = 0.0
+        self.running = 0
+        self.held = False
+
+    def window(self) -> _Window:
+        return _Window(self.worked_s / (self.worked_s + self.idle_s), self.lag_s, self.held)
 
 
 class LagGate:
     def __init__(self) -> None:
-        self.lag_s = 0.0
         self.running = 0
-        self._ceiling: float | None = None
+        self.busy = 0.0
+        self.lag_s = 0.0  # like `busy`, typical of the last half second
+        self.limiting = False  # it has been holding requests back for a while
+        self._ceiling = math.inf
+        self._tick_s = _RESTING_TICK_S
+        self._due_at = math.inf  # for ever in a simulation, which has no loop to watch
+        self._tally = _Tally(0.0)
+        self._windows = deque([_Window(0.0, 0.0, False)] * _WINDOWS_REPORTED, _WINDOWS_REPORTED)
+        self._lags: deque[tuple[float, float]] = (
+            deque()
+        )  # when, and how long: each less than the last
 
-    def note(self, lag_s: float) -> None:
-        # One long pause, such as a reload or a collection, is not overload.
-        self.lag_s += 0.25 * (min(lag_s, 2.5 * LAG_LIMIT_S) - self.lag_s)
-        if self.lag_s <= LAG_LIMIT_S:
-            self._ceiling = None
-        else:
-            self._ceiling = max(0.98 * self.running, _HARMLESS_REQUESTS)
+    def note(self, lag_s: float) -> None:  # TRANSITION
+        pass
+
+    @property
+    def closed(self) -> bool:
+        return self.running >= self._ceiling
 
     def bound(self) -> Bound | None:
-        if self._ceiling is None or self.running < self._ceiling:
+        """Ask only for a request that wants to start."""
+        if self.running < self._ceiling:
             return None
-        return Bound(Gate.GATEWAY, self.lag_s, LAG_LIMIT_S)
+        self._tally.held = True
+        return Bound(Gate.GATEWAY, self.running + 1, self._ceiling)
+
+    # The loop's timer.
+
+    def tick(self, worked_s: float, now: float) -> float:
+        """Take the loop's CPU time since the last tick. Returns how soon the next one is due."""
+        if self._due_at == math.inf:
+            self._tally = _Tally(now)
+        else:
+            self._count(worked_s, max(0.0, now - self._due_at), now)
+        self._tick_s = _TICK_S if self.running > _HARMLESS_REQUESTS else _RESTING_TICK_S
+        self._due_at = now + self._tick_s
+        return self._tick_s
+
+    def _count(self, worked_s: float, lag_s: float, now: float) -> None:
+        lags = self._lags
+        while lags and lags[-1][1] <= lag_s:
+            lags.pop()
+        lags.append((now, lag_s))
+        while lags[0][0] < now - _LAGS_KEPT_S:
+            lags.popleft()
+
+        tally = self._tally
+        tally.worked_s += worked_s
+        tally.idle_s += max(0.0, self._tick_s - worked_s)  # a loop never sleeps past its timer
+        tally.lag_s = max(tally.lag_s, lag_s)
+        tally.running = max(tally.running, self.running)
+        if now - tally.since >= _WINDOW_S:
+            self._tally = _Tally(now)
+            self._judge(tally)
+
+    def _judge(self, tally: _Tally) -> None:
+        self._windows.append(tally.window())
+        recent = list(self._windows)[-_WINDOWS_JUDGED:]
+        self.busy = median(window.busy for window in recent)
+        self.lag_s = median(window.lag_s for window in recent)
+        if self.busy < BUSY_LIMIT:
+            self._ceiling = math.inf
+        else:
+            change = (LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
+            change = min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)
+            self._ceiling = max(math.ceil(change * tally.running), _HARMLESS_REQUESTS)
+        held = sum(window.held for window in self._windows) / _WINDOWS_REPORTED
+        self.limiting = held >= (_REPORT_UNTIL if self.limiting else _REPORT_FROM)
+
+    # Whether a delay was the gateway's own, and so says nothing of a backend.
+
+    def worst_s(self, since: float, now: float) -> float:
+        """A tick that is overdue counts, for what a pause held up may be read before the timer."""
+        worst_s = 0.0
+        for at, lag_s in reversed(self._lags):
+            if at < since:
+                break
+            worst_s = lag_s
+        return max(worst_s, now - self._due_at)
+
+    def distorted(self, since: float, now: float) -> bool:
+        """Whether a time taken over this span may be as much the loop's as the backend's."""
+        return self.busy >= BUSY_LIMIT or self.worst_s(since, now) > max(
+            _DISTORTING_LAG_S, 0.1 * (now - since)
+        )
+
+    def stalled(self, since: float, now: float) -> bool:
+        """What is read just after a pause may be as old as the pause."""
+        return self.worst_s(since - _WINDOW_S, now) > _STALL_S
+
+    def stood_still(self, now: float) -> bool:
+        """Whether a timeout may have run out on the loop: in one long pause, or in many stalls."""
+        crawling = self.busy >= BUSY_LIMIT and self.lag_s > _STALL_S
+        return crawling or self.worst_s(now - _STANDSTILL_S, now) > _STANDSTILL_S

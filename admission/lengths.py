@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 # Lengths are counted in these buckets: single tokens at first, then 12% wide, up to a million.
 _EDGES = np.concatenate([np.arange(8.0), 8 * 1.12 ** np.arange(105)])
 _EDGE_LIST: list[float] = _EDGES.tolist()
+_BUCKETS = len(_EDGES) - 1
 # Projections look this many tokens ahead. Each stretch runs from one horizon to the next.
 _HORIZONS = np.concatenate([np.arange(0.0, 96, 16), 96 * 1.15 ** np.arange(54)])
 STRETCH_STARTS, STRETCH_ENDS = _HORIZONS[:-1], _HORIZONS[1:]
@@ -33,40 +34,31 @@ _MEMORY = 1000
 class OutputLengths:
     def __init__(self) -> None:
         self.known = 0
-        self._ended = np.zeros(len(_EDGES) - 1)
-        self._cut_short = np.zeros(len(_EDGES) - 1)
-        self._known_at_fit = 0
+        self._ended = [0.0] * _BUCKETS
+        self._cut_short = [0.0] * _BUCKETS
         self.fit(())
-
-    @property
-    def settled(self) -> bool:
-        return self._known_at_fit >= _ENOUGH
-
-    @property
-    def stale(self) -> bool:
-        """Whether enough has been seen since the last fit to change it much."""
-        return self.known - self._known_at_fit > self._known_at_fit // 4
 
     def record(self, tokens: float, *, ended: bool, telling: bool) -> None:
         """`ended` is for an answer that the model ended; `telling`, for any that ran its course."""
-        bucket = min(max(bisect_left(_EDGE_LIST, tokens) - 1, 0), len(self._ended) - 1)
+        bucket = bisect_left(_EDGE_LIST, tokens, 1, _BUCKETS) - 1
         (self._ended if ended else self._cut_short)[bucket] += 1
         self.known += telling
 
     def fit(self, running: Iterable[Floats]) -> None:
         """Rebuild the table, given the tokens so far of every answer still running."""
-        self._known_at_fit = self.known
-        remembered = float(self._ended.sum() + self._cut_short.sum())
-        if remembered > _MEMORY:
-            self._ended *= _MEMORY / remembered
-            self._cut_short *= _MEMORY / remembered
-        survived = self._cut_short.copy()
+        self.settled = self.known >= _ENOUGH
+        self.stale_after = self.known + self.known // 4  # so many known would change it much
+        counts = np.array([self._ended, self._cut_short])
+        if (remembered := float(counts.sum())) > _MEMORY:
+            counts *= _MEMORY / remembered
+            self._ended, self._cut_short = counts.tolist()
+        ended, survived = counts
         for tokens in running:
-            survived += np.bincount(self._buckets(tokens), minlength=len(survived))
+            survived += np.bincount(self._buckets(tokens), minlength=_BUCKETS)
 
         imagined = max(1.0, _ENOUGH - self.known)
-        at_risk = np.cumsum((self._ended + survived)[::-1])[::-1] - survived / 2
-        hazard = (self._ended + imagined * _PRIOR_HAZARD) / (at_risk + imagined)
+        at_risk = np.cumsum((ended + survived)[::-1])[::-1] - survived / 2
+        hazard = (ended + imagined * _PRIOR_HAZARD) / (at_risk + imagined)
         self._log_survival = np.concatenate([[0.0], np.cumsum(np.log1p(-hazard))])
 
         ahead = np.interp(_EDGES[:-1, None] + STRETCH_STARTS, _EDGES, self._log_survival)
@@ -81,9 +73,10 @@ class OutputLengths:
         return _EDGES[1:-1].searchsorted(tokens, side="right")
 
     def mean(self, max_tokens: float) -> float:
-        if not self.settled:
-            return min(max_tokens, _FIRST_GUESS_TOKENS)
-        return min(max_tokens, self._means[bisect_left(_EDGE_LIST, min(max_tokens, 1e6))])
+        tokens: float = _FIRST_GUESS_TOKENS
+        if self.settled:
+            tokens = self._means[bisect_left(_EDGE_LIST, max_tokens, 0, _BUCKETS)]
+        return tokens if tokens < max_tokens else max_tokens
 
     def outlook(self, tokens: Floats) -> Floats:
         """For answers this far along, the chance of still running as each stretch begins."""
@@ -100,11 +93,11 @@ class OutputLengths:
         return logs
 
     def export(self) -> list[float]:
-        return [*self._ended.tolist(), *self._cut_short.tolist()]
+        return self._ended + self._cut_short
 
     def adopt(self, counts: Sequence[float]) -> None:
         """Start from what was learned elsewhere. Ignores nonsense."""
-        if len(counts) == 2 * len(self._ended) and all(0 <= c <= 1e6 for c in counts):
-            self._ended, self._cut_short = np.array(counts, dtype=float).reshape(2, -1)
+        if len(counts) == 2 * _BUCKETS and all(0 <= c <= 1e6 for c in counts):
+            self._ended, self._cut_short = np.array(counts, float).reshape(2, -1).tolist()
             self.known = round(sum(counts))
             self.fit(())

@@ -29,11 +29,14 @@ class Pacer:
         self._resting = True
 
     def run(self, steps: float, took_s: float, tpot_s: float, aim: float = AIM) -> None:
-        balance_s = self.credit_s(tpot_s) + steps * aim * tpot_s - took_s
-        # Debt that we ran up is repaid in full. A stall of the engine is not: it is too late for
-        # the answers that it hit, and shutting the backend would only add to the loss.
-        floor_s = -_MOST_DEBT * tpot_s - 1.5 * self._last_prefill_s
-        self._balance_s = min(max(balance_s, floor_s), _MOST_CREDIT * tpot_s)
+        most_s = _MOST_CREDIT * tpot_s
+        balance_s = (most_s if self._resting else self._balance_s) + steps * aim * tpot_s - took_s
+        if balance_s >= most_s:
+            self._balance_s = most_s
+        else:
+            # Debt that we ran up is repaid in full. A stall of the engine is not: it is too late
+            # for the answers that it hit, and shutting the backend would only add to the loss.
+            self._balance_s = max(balance_s, -_MOST_DEBT * tpot_s - 1.5 * self._last_prefill_s)
         self._resting = False
 
     def charge(self, prefill_s: float) -> None:

@@ -5,13 +5,14 @@ from random import Random
 
 from admission import gates
 from admission.backend import Backend
+from admission.candidates import Candidates, including
 from admission.claim import Claim, Job
 from admission.pacing import AIM
 from admission.pool import PoolState
-from admission.request import Bound, Gate
+from admission.request import YIELDED, Bound, Gate, Request
 
-# No more backends than this are tried for one job at one moment.
-_MOST_TRIED = 16
+# What a backend has refused is remembered for this many jobs, which is more than a round tries.
+_MOST_REFUSALS = 64
 # On an H100, reading this many KV tokens costs a step as much as one more sequence does.
 _KV_TOKENS_PER_SEQUENCE = 700
 # Learned speeds within this ratio count as equal, so that noise does not skew the spread.
@@ -23,9 +24,17 @@ _WAIT_PER_SAVING_WHEN_FULL = 20.0
 # A route that has been quiet for this long has no backend kept clear for it.
 _QUIET_S = 30.0
 _UNKNOWN_CONTEXT = 131_072
+_ORDINARY_TERMS = gates.Terms()
 
 
-def ranked(job: Job, backends: list[Backend], random: Random) -> list[Backend]:
+def shortlist(request: Request, candidates: Candidates, random: Random) -> list[Backend]:
+    """All of them, or of many a few and the one that has most of the request's prefix."""
+    if not candidates.many:
+        return candidates.all
+    return including(candidates.some(random), candidates.warmest(request))
+
+
+def ranked(job: Job, backends: list[Backend], random: Random, now: float) -> list[Backend]:
     """Best first: the wait for its own prefill and that before it, times the backend's load.
 
     As a product it needs no weights, and a cached prefix gives way once its backend is loaded in
@@ -34,19 +43,20 @@ def ranked(job: Job, backends: list[Backend], random: Random) -> list[Backend]:
     if len(backends) == 1:
         return backends
     request = job.ticket.request
-    speed = backends[0].speed
-    fastest_s = min(backend.speed.base_s for backend in backends)
+    token_s, two_steps_s = backends[0].speed.token_s, 2 * backends[0].speed.base_s
+    fastest_s = min([backend.speed.base_s for backend in backends])
 
     def score(backend: Backend) -> float:
+        if backend.prefill.queue and now >= backend.recheck_at:
+            backend.advance(now)
         tokens = request.prompt_tokens + backend.prefill.owed_tokens
-        if backend.affinity:
+        if request.prefix and backend.affinity:
             tokens -= backend.cache.cached_tokens(request)
-        foreign_sequences, foreign_tokens = backend.foreign
-        load = backend.sequences + foreign_sequences
-        load += (backend.kv_tokens + foreign_tokens) / _KV_TOKENS_PER_SEQUENCE
+        load = backend.sequences + backend.foreign_sequences
+        load += (backend.kv_tokens + backend.foreign_kv_tokens) / _KV_TOKENS_PER_SEQUENCE
         if backend.speed.base_s > _SAME_SPEED * fastest_s:
             load *= backend.speed.base_s / fastest_s
-        return (tokens * speed.token_s + 2 * speed.base_s) * (load + 4 + random.random())
+        return (tokens * token_s + two_steps_s) * (load + 4 + random.random())
 
     return sorted(backends, key=score)
 
@@ -60,63 +70,85 @@ def appraise(
     if not backends:
         job.prefill_tokens = ticket.request.prompt_tokens - job.cached_tokens
         return
-    hits = [(0, backends[0])]
-    if ticket.request.prefix:
-        hits = [(b.cache.cached_tokens(ticket.request) if b.affinity else 0, b) for b in backends]
-        hits.sort(key=lambda hit: hit[0], reverse=True)
-    warmest = hits[0][1]
-    speed = warmest.speed
+    warmest, saving_s = backends[0], 0.0
+    if ticket.request.prefix and len(backends) > 1:
+        warmest, saving_s = _warmest(ticket.request, backends)
     claim = price(job, warmest)
     job.cost_s, job.cached_tokens = cost_s(claim, warmest), claim.cached_tokens
     job.prefill_tokens = claim.prefill_tokens
+    speed = fastest = warmest.speed
+    for backend in backends:
+        if backend.speed.token_s < fastest.token_s:
+            fastest = backend.speed
     due_at = ticket.arrived_at + (ticket.slo.ttft_s or math.inf)
-    fastest = min(backends, key=lambda backend: backend.speed.token_s).speed
     job.late_at = due_at - claim.prefill_s * fastest.token_s / speed.token_s - fastest.base_s
 
-    saving_s = speed.prefill_s(hits[0][0] - hits[1][0], hits[0][0]) if len(hits) > 1 else 0.0
     if saving_s <= speed.base_s:
         return
     job.home, job.home_cost_s = warmest, job.cost_s
     job.cost_s += saving_s
     # While others wait, no backend has time to spare for work that another has already done.
-    if pool.queue.waiting or ranked(job, backends, random)[0] is warmest:
+    if pool.queue.waiting or ranked(job, backends, random, now)[0] is warmest:
         step_s = warmest.full_step_s()
         job.spilled = False
-        wait_s = saving_s * (_WAIT_PER_SAVING_WHEN_FULL if pool.full(now) else _WAIT_PER_SAVING)
+        full = pool.demand.fills_pool(now)
+        wait_s = saving_s * (_WAIT_PER_SAVING_WHEN_FULL if full else _WAIT_PER_SAVING)
         job.spill_at = min(now + wait_s + 2 * step_s, ticket.deadline)
         last_cold_start = due_at - 1.3 * (claim.prefill_s + saving_s) - 4 * step_s
         if last_cold_start > now:
             job.spill_at = min(job.spill_at, last_cold_start)
 
 
+def _warmest(request: Request, backends: list[Backend]) -> tuple[Backend, float]:
+    """The backend with most of the prefix, and the prefill that it saves over the next best."""
+    hits = [backend.cache.cached_tokens(request) if backend.affinity else 0 for backend in backends]
+    next_most, most = sorted(hits)[-2:]
+    warmest = backends[hits.index(most)]
+    return warmest, warmest.speed.prefill_s(most - next_most, most)
+
+
 def price(job: Job, backend: Backend) -> Claim:
     """What the job would take from this backend."""
-    request = job.ticket.request
-    prompts = max(request.prompts, 1)
-    prompt_tokens = max(backend.believable(request.prompt_tokens, prompts), 1)
+    request, speed = job.ticket.request, backend.speed
+    prompts, sequences = request.prompts or 1, request.sequences
+    prompt_tokens = backend.believable(request.prompt_tokens, prompts) or 1
     context_tokens = prompt_tokens / prompts
-    cacheable = backend.affinity and bool(request.prefix) and prompt_tokens == request.prompt_tokens
+    cacheable = bool(request.prefix) and backend.affinity and prompt_tokens == request.prompt_tokens
     cached_tokens = backend.cache.cached_tokens(request) if cacheable else 0
     tokens = prompt_tokens - cached_tokens
     pairs = tokens * (context_tokens - tokens / prompts / 2)
-    room = max((backend.max_model_len or _UNKNOWN_CONTEXT) - context_tokens, 1.0)
-    max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-    repeats = max(request.sequences - prompts, 0) if backend.prefix_caching else 0
-    stored_tokens = context_tokens + backend.block_tokens / 2  # the last block is half empty
+    room = (backend.max_model_len or _UNKNOWN_CONTEXT) - context_tokens
+    max_tokens: float | None = request.max_tokens
+    if max_tokens is None or max_tokens > room:
+        max_tokens = 0 if max_tokens == 0 else max(room, 1.0)
+    long_tokens = job.lengths.long_tokens
+    half_block = backend.block_tokens / 2  # the last block is half empty
+    stored_tokens = context_tokens + half_block
+    repeated_tokens = 0.0
+    if sequences > prompts and backend.prefix_caching:
+        repeated_tokens = (sequences - prompts) * max(context_tokens - half_block, 0.0)
     return Claim(
         job,
-        request.sequences,
+        sequences,
         stored_tokens,
         max_tokens,
-        repeats * max(context_tokens - backend.block_tokens / 2, 0.0),
+        repeated_tokens,
         cached_tokens,
         tokens,
         pairs,
-        tokens * backend.speed.token_s + pairs * backend.speed.pair_s,
+        tokens * speed.token_s + pairs * speed.pair_s,
         job.ticket.slo.tpot_s if max_tokens > 1 else None,
-        request.sequences * (stored_tokens + min(max_tokens, job.lengths.long_tokens)),
+        sequences * (stored_tokens + (max_tokens if max_tokens < long_tokens else long_tokens)),
         cacheable,
     )
+
+
+def quote(job: Job, backend: Backend, now: float) -> Claim:
+    """Its price if it starts now, with when its first token would come."""
+    backend.advance(now)
+    claim = price(job, backend)
+    backend.predict(claim)
+    return claim
 
 
 def cost_s(claim: Claim, backend: Backend, output_tokens: float | None = None) -> float:
@@ -130,30 +162,24 @@ def cost_s(claim: Claim, backend: Backend, output_tokens: float | None = None) -
 def place(
     job: Job, backends: list[Backend], pool: PoolState, random: Random, now: float
 ) -> tuple[Backend, Claim] | Bound:
-    """The best of these open backends that can take the job, or what stopped it on the best one."""
-    standing = [backend.refusals.get(job) for backend in backends]
-    if standing[0] and all(refusal and now < refusal[1] for refusal in standing):
-        return standing[0][0]
+    """The best of these backends that can take the job, or what stopped it on the best one."""
+    if job in backends[0].refusals:
+        standing = [backend.refusals.get(job) for backend in backends]
+        if standing[0] and all(refusal and now < refusal[1] for refusal in standing):
+            return standing[0][0]
 
-    ticket = job.ticket
-    guest = job.route.background or pool.pool.name != job.pool
-    host_tpot_s = None
-    if guest:
-        host_tpot_s = min((r.slo.tpot_s for r in pool.hosts if r.slo.tpot_s), default=None)
-    impatient = not guest and job.past_halfway(now)
-    terms = gates.Terms(guest, host_tpot_s, impatient, impatient and not pool.full(now))
-
+    terms = _terms(job, pool, now)
     stopped: Bound | None = None
-    for backend in ranked(job, backends, random)[:_MOST_TRIED]:
-        bound, until = backend.refusals.get(job, (None, now))
-        if bound is None or now >= until:
-            backend.advance(now)
-            claim = price(job, backend)
-            bound = None if ticket.late else gates.lateness(backend, claim, now)
+    for backend in ranked(job, backends, random, now):
+        bound = gates.closed(backend, now)
+        if bound is None and (refusal := backend.refusals.get(job)) and now < refusal[1]:
+            bound = refusal[0]
+        if bound is None:
+            claim = quote(job, backend, now)
             bound = (
-                bound
-                or _gap_too_long(job, backend, pool)
-                or _in_the_way(claim, backend, pool, terms, now)
+                (None if job.ticket.late else gates.lateness(backend, claim, now))
+                or (_gap_too_long(job, backend, pool) if terms.guest else None)
+                or _in_the_way(claim, backend, pool, terms, random, now)
                 or gates.refusal(backend, claim, terms, now)
             )
             if bound is None:
@@ -161,21 +187,30 @@ def place(
             _remember_refusal(claim, backend, bound, now)
         if stopped is None or stopped.gate is Gate.TTFT:
             stopped = bound
-    return stopped or Bound(Gate.YIELDED, 0, 0)
+    return stopped or YIELDED
+
+
+def _terms(job: Job, pool: PoolState, now: float) -> gates.Terms:
+    if job.route.background or pool.name != job.pool:
+        targets_s = (route.slo.tpot_s for route in pool.hosts if route.slo.tpot_s)
+        return gates.Terms(guest=True, host_tpot_s=min(targets_s, default=None))
+    if job.past_halfway(now):
+        return gates.Terms(impatient=True, last_chance=not pool.demand.fills_pool(now))
+    return _ORDINARY_TERMS
 
 
 def could_be_on_time(job: Job, backends: list[Backend], now: float) -> bool:
     """Gates aside. Backlogs drain no faster than time passes, so a no is final."""
-    nearest = sorted(backends, key=lambda backend: backend.prefill.owed_s)[:_MOST_TRIED]
+    nearest = sorted(backends, key=lambda backend: backend.prefill.owed_s)
     if job.home is not None and job.home.usable:
         nearest.append(job.home)
-    return any(gates.lateness(backend, price(job, backend), now) is None for backend in nearest)
+    return any(gates.lateness(b, quote(job, b, now), now) is None for b in nearest)
 
 
 def _remember_refusal(claim: Claim, backend: Backend, bound: Bound, now: float) -> None:
     if bound.gate is Gate.TTFT:
         return  # it no longer applies once the job is late
-    if len(backend.refusals) > 4 * _MOST_TRIED:
+    if len(backend.refusals) > _MOST_REFUSALS:
         backend.refusals.clear()
     # A projected peak moves slowly until something ends, and that clears this memory.
     steps = 4.0 if bound.gate in (Gate.KV, Gate.DECODE_STEP, Gate.ROUTE_LIMIT) else 0.5
@@ -187,7 +222,7 @@ def _remember_refusal(claim: Claim, backend: Backend, bound: Bound, now: float) 
 
 def _gap_too_long(job: Job, backend: Backend, pool: PoolState) -> Bound | None:
     itl_s = job.ticket.slo.itl_s
-    if itl_s is not None and pool.pool.name != job.pool and backend.full_step_s() > itl_s:
+    if itl_s is not None and pool.name != job.pool and backend.full_step_s() > itl_s:
         return Bound(Gate.DECODE_STEP, backend.full_step_s(), itl_s)
     return None
 
@@ -201,28 +236,26 @@ def _shut_s(backend: Backend, prefill_s: float, tpot_s: float | None) -> float:
 
 
 def _in_the_way(
-    claim: Claim, backend: Backend, pool: PoolState, terms: gates.Terms, now: float
+    claim: Claim, backend: Backend, pool: PoolState, terms: gates.Terms, random: Random, now: float
 ) -> Bound | None:
     """A long prefill shuts its backend for a while. Routes in a hurry need others left clear."""
-    job = claim.job
-    if terms.impatient:
+    ttft_s = pool.shortest_ttft_s
+    own_ttft_s = math.inf if terms.guest else claim.job.ticket.slo.ttft_s or math.inf
+    if terms.impatient or ttft_s >= own_ttft_s / 2:
         return None
-    own_ttft_s = math.inf if terms.guest else job.ticket.slo.ttft_s or math.inf
-    hurried = [r for r in pool.hosts if r.slo.ttft_s and r.slo.ttft_s < own_ttft_s / 2]
-    if not hurried:
-        return None
-    ttft_s = min(route.slo.ttft_s or math.inf for route in hurried)
     tpot_s = backend.tpot_in_force_s(terms.host_tpot_s)
     if _shut_s(backend, claim.prefill_s, tpot_s) < ttft_s / 2:
         return None
-    demands = [pool.demands[route.name] for route in hurried if route.name in pool.demands]
-    active = any(now - demand.last_at < _QUIET_S for demand in demands)
-    if terms.guest:
-        wanted = math.ceil(pool.fleet_replicas(now)) if active else int(len(pool.usable) > 1)
+    hurried = (r.name for r in pool.hosts if r.slo.ttft_s and r.slo.ttft_s < own_ttft_s / 2)
+    demands = (pool.demand.routes.get(name) for name in hurried)
+    active = any(demand and now - demand.last_at < _QUIET_S for demand in demands)
+    others = pool.whole.some(random)
+    if terms.guest and active:
+        wanted = math.ceil(pool.demand.fleet_replicas(now) * len(others) / len(pool.usable))
     else:
-        wanted = int(active and len(pool.usable) > 1)
+        wanted = int(len(others) > 1 and (terms.guest or active))
     clear = 0
-    for other in pool.usable:
+    for other in others:
         if clear >= wanted:
             break
         if other is not backend:
@@ -230,4 +263,4 @@ def _in_the_way(
             if tpot_s is not None:
                 owed_s -= min(other.pacer.credit_s(tpot_s), 0.0)
             clear += _shut_s(other, owed_s, tpot_s) < ttft_s / 2
-    return Bound(Gate.YIELDED, 0, 0) if clear < wanted else None
+    return YIELDED if clear < wanted else None

@@ -14,6 +14,9 @@ DEFAULT_MIN_SHARE = 0.1
 # A background route's defaults: it waits for hours and leaves half of every replica free.
 BACKGROUND_QUEUE_TIMEOUT_S = 6 * 3600.0
 BACKGROUND_MAX_BACKEND_SHARE = 0.5
+# The two routes that flags alone make, and the prompt size that divides them.
+SHORT_ROUTE, LONG_ROUTE = "short-chat", "long-document"
+LONG_PROMPT_TOKENS = 4096  # two steps of the smallest default token budget
 
 
 class Order(StrEnum):
@@ -32,6 +35,9 @@ class Slo:
     tpot_s: float | None = None
     itl_s: float | None = None
 
+    def overridden(self, by: "Slo") -> "Slo":
+        return Slo(by.ttft_s or self.ttft_s, by.tpot_s or self.tpot_s, by.itl_s or self.itl_s)
+
     def is_met(self, ttft_s: float | None, total_s: float, output_tokens: float) -> bool:
         """Judge a whole answer. With no first token to time, the two targets are added up."""
         ttft_limit_s = math.inf if self.ttft_s is None else self.ttft_s
@@ -40,6 +46,9 @@ class Slo:
             return total_s <= ttft_limit_s + (tpot_limit_s * output_tokens if output_tokens else 0)
         gaps = output_tokens - 1
         return ttft_s <= ttft_limit_s and (gaps < 1 or total_s - ttft_s <= tpot_limit_s * gaps)
+
+
+NO_TARGETS = Slo()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +97,7 @@ class Route:
     pools: Mapping[str, float]  # pool name to its weight in the split; usually just one
     match: Match = field(default_factory=Match)
     borrow: tuple[str, ...] = ()
-    slo: Slo = Slo()
+    slo: Slo = NO_TARGETS
     priority: int = 0  # higher starts sooner
     queue_timeout_s: float = DEFAULT_QUEUE_TIMEOUT_S
     min_share: float = DEFAULT_MIN_SHARE
@@ -98,6 +107,12 @@ class Route:
     max_concurrency: int | None = None  # running requests; more wait
     max_queued: int | None = None  # waiting requests; more are shed
     mode: Mode | None = None  # None follows the policy's
+
+    def wait_limit_s(self, max_wait_s: float | None) -> float:
+        """A client can only shorten the queue timeout."""
+        if max_wait_s is not None and 0 <= max_wait_s < self.queue_timeout_s:
+            return max_wait_s
+        return self.queue_timeout_s
 
 
 @dataclass(frozen=True, slots=True)

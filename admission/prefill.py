@@ -20,6 +20,7 @@ class PeerPrompts:
     prefill_from: float = 0.0
     prefill_takes_s: float = 0.0
     unprefilled: float = 1.0
+    unproven_tokens: float = 0.0
 
 
 class PrefillBacklog:
@@ -28,10 +29,10 @@ class PrefillBacklog:
         self.owed_tokens = 0.0
         self.done_tokens = 0.0  # these two count from the start
         self.done_pairs = 0.0
-        self._queue: deque[Claim | PeerPrompts] = deque()
+        self.queue: deque[Claim | PeerPrompts] = deque()
         # A stream counts for up to a step's tokens until its first token proves the model right,
         # so a silent engine is not sent more and more.
-        self._unproven: dict[Claim, float] = {}
+        self._unproven: dict[Claim, None] = {}
         self._unproven_tokens = 0.0
         self._modelled_unproven_tokens = 0.0
 
@@ -40,42 +41,48 @@ class PrefillBacklog:
         return round(self.owed_tokens + self._unproven_tokens - self._modelled_unproven_tokens)
 
     def add(self, claim: Claim | PeerPrompts, budget_tokens: int) -> None:
-        self._queue.append(claim)
+        self.queue.append(claim)
         self.owed_s += claim.prefill_s
         self.owed_tokens += claim.prefill_tokens
         if isinstance(claim, Claim) and claim.job.ticket.request.streaming:
-            tokens = self._unproven[claim] = min(claim.prefill_tokens, budget_tokens)
+            tokens = claim.prefill_tokens if claim.prefill_tokens < budget_tokens else budget_tokens
+            claim.unproven_tokens = tokens
+            self._unproven[claim] = None
             self._unproven_tokens += tokens
             self._modelled_unproven_tokens += tokens
 
     def remove(self, claim: Claim, *, prefilled: bool) -> None:
-        self._work_off(claim, claim.unprefilled, counts=prefilled)
-        self._unproven_tokens -= self._unproven.pop(claim, 0.0)
-        while self._queue and not self._queue[0].unprefilled:
-            self._queue.popleft()
+        if claim.unprefilled:
+            self._work_off(claim, claim.unprefilled, counts=prefilled)
+        if claim in self._unproven:
+            del self._unproven[claim]
+            self._unproven_tokens -= claim.unproven_tokens
+        while self.queue and not self.queue[0].unprefilled:
+            self.queue.popleft()
         self._settle()
 
     def advance(self, since: float, now: float) -> tuple[float, list[tuple[Claim, float]]]:
         """Return the GPU time that went to prompts, and the claims done, each with its moment."""
-        if not self._queue:
-            return 0.0, []
         owed_s = self.owed_s
         done = []
         at = since
-        while self._queue:
-            claim = self._queue[0]
+        while self.queue:
+            claim = self.queue[0]
             if claim.unprefilled:
-                at = max(at, claim.prefill_from)
+                if at < claim.prefill_from:
+                    at = claim.prefill_from
                 if at >= now:
                     break
-                part = min(claim.unprefilled, (now - at) / claim.prefill_takes_s)
+                part = (now - at) / claim.prefill_takes_s
+                if part > claim.unprefilled:
+                    part = claim.unprefilled
                 at += part * claim.prefill_takes_s
                 self._work_off(claim, part, counts=True)
                 if claim.unprefilled:
                     break
                 if isinstance(claim, Claim):
                     done.append((claim, at))
-            self._queue.popleft()
+            self.queue.popleft()
         self._settle()
         return owed_s - self.owed_s, done
 
@@ -90,11 +97,11 @@ class PrefillBacklog:
         return total_s
 
     def _work_off(self, claim: Claim | PeerPrompts, part: float, *, counts: bool) -> None:
-        floor = self._unproven.get(claim, 0.0) if isinstance(claim, Claim) else 0.0
         left_before = claim.unprefilled * claim.prefill_tokens
         claim.unprefilled -= part
         left = claim.unprefilled * claim.prefill_tokens
-        self._modelled_unproven_tokens -= min(left_before, floor) - min(left, floor)
+        if left < (floor := claim.unproven_tokens):
+            self._modelled_unproven_tokens -= (left_before if left_before < floor else floor) - left
         self.owed_s -= part * claim.prefill_s
         self.owed_tokens -= left_before - left
         if counts:
@@ -103,7 +110,7 @@ class PrefillBacklog:
 
     def _settle(self) -> None:
         """Rounding must not leave a remainder in an empty backlog."""
-        if not self._queue:
+        if not self.queue:
             self.owed_s = self.owed_tokens = self._modelled_unproven_tokens = 0.0
         if not self._unproven:
             self._unproven_tokens = 0.0

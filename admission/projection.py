@@ -6,6 +6,7 @@ the batch and the KV use to expect at each horizon, and how far chance could pus
 """
 
 import math
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,12 @@ from admission.lengths import STRETCH_ENDS, STRETCH_STARTS, Floats, OutputLength
 KV_SIGMAS = 2.5
 # The standard deviation of one prompt's size estimate, as a part of it.
 _SIZE_ERROR = 0.06
+# For so many steps an outlook is still exact enough, and its peak still a ceiling.
+_OUTLOOK_KEPT_STEPS = 4
+_PEAK_KEPT_STEPS = 64
+
+# The columns of a cohort's table: sequences, context, max_tokens, these two, and the TPOT target.
+_FIRST_STEP, _CLOCK_START, _COLUMNS = 3, 4, 6
 
 
 class Outlook(NamedTuple):
@@ -51,48 +58,48 @@ class Burden(NamedTuple):
 class Cohort:
     """One route's claims on one backend, as a table that numpy can work on."""
 
-    _FIRST_STEP, _CLOCK_START = 3, 4
+    __slots__ = ("_cells", "claims", "lengths", "sequences")
 
     def __init__(self, lengths: OutputLengths) -> None:
         self.lengths = lengths
         self.claims: list[Claim] = []
         self.sequences = 0
-        self._table = np.empty((8, 6))
+        self._cells = array("d")  # every request writes it, which is far dearer in numpy's own
 
     def add(self, claim: Claim) -> None:
-        claim.row = len(self.claims)
-        if claim.row == len(self._table):
-            self._table = np.concatenate([self._table, self._table])
+        claim.cell = len(self._cells)
         self.claims.append(claim)
         self.sequences += claim.sequences
-        self._table[claim.row] = (
-            claim.sequences,
-            claim.context_tokens,
-            claim.max_tokens,
-            math.inf,
-            math.inf,
-            claim.job.ticket.slo.tpot_s or 0.0,
+        tpot_s = claim.job.ticket.slo.tpot_s or 0.0
+        self._cells.fromlist(
+            [claim.sequences, claim.context_tokens, claim.max_tokens, math.inf, math.inf, tpot_s]
         )
 
     def start_decoding(self, claim: Claim, step: float, clock_start: float) -> None:
         """From `clock_start`, the answer is allowed one TPOT target for each token."""
-        self._table[claim.row, self._FIRST_STEP] = step
-        self._table[claim.row, self._CLOCK_START] = clock_start
+        self._cells[claim.cell + _FIRST_STEP] = step
+        self._cells[claim.cell + _CLOCK_START] = clock_start
 
     def remove(self, claim: Claim) -> None:
-        last = self.claims.pop()
+        last, cells = self.claims.pop(), self._cells
         self.sequences -= claim.sequences
         if last is not claim:
-            self._table[claim.row] = self._table[last.row]
-            self.claims[claim.row] = last
-            last.row = claim.row
+            last.cell = cell = claim.cell
+            cells[cell : cell + _COLUMNS] = cells[-_COLUMNS:]
+            self.claims[cell // _COLUMNS] = last
+        del cells[-_COLUMNS:]
+
+    def _table(self) -> Floats:
+        """A copy, by columns: the array cannot grow while a view of it lives."""
+        return np.frombuffer(self._cells.tobytes()).reshape(-1, _COLUMNS).T
 
     def tokens_so_far(self, step: float) -> Floats:
-        return np.maximum(step - self._table[: len(self.claims), self._FIRST_STEP], 0.0)
+        tokens: Floats = np.maximum(step - self._table()[_FIRST_STEP], 0.0)
+        return tokens
 
     def outlook(self, step: float) -> Outlook:
-        sequences, context, max_tokens = self._table[: len(self.claims), :3].T
-        tokens = np.minimum(self.tokens_so_far(step), max_tokens)
+        sequences, context, max_tokens, first_step, _, _ = self._table()
+        tokens = np.minimum(np.maximum(step - first_step, 0.0), max_tokens)
         left = (max_tokens - tokens)[:, None]
         alive = self.lengths.outlook(tokens) * (np.maximum(left, 1) > STRETCH_STARTS)
         size = np.minimum(STRETCH_ENDS, left) + (context + tokens)[:, None]
@@ -114,7 +121,7 @@ class Cohort:
         An answer's slack is what its tokens have earned less the time they took. Steps that carry
         prompts spend it and plain steps win it back. The answer is spoiled if it ends in between.
         """
-        _, _, max_tokens, first_step, clock_start, tpot_s = self._table[: len(self.claims)].T
+        _, _, max_tokens, first_step, clock_start, tpot_s = self._table()
         judged = tpot_s > 0
         tpot_s = np.maximum(tpot_s, least_tpot_s)
         decoding = first_step < math.inf
@@ -135,3 +142,47 @@ class Cohort:
         alive *= ends < max_tokens
         without, with_added = (alive[:2] - alive[2:]) @ judged
         return float(with_added - without)
+
+
+class Projection:
+    """All of one backend's cohorts."""
+
+    def __init__(self) -> None:
+        self.cohorts: dict[OutputLengths, Cohort] = {}
+        self._outlook: Outlook | None = None
+        self._step = -math.inf  # of the last outlook
+        self._peak_tokens = 0.0  # of the last outlook, with all that was added since
+
+    def add(self, claim: Claim) -> None:
+        lengths = claim.job.lengths
+        cohort = self.cohorts.get(lengths)
+        if cohort is None:
+            cohort = self.cohorts[lengths] = Cohort(lengths)
+        cohort.add(claim)
+        self._peak_tokens += claim.reserved_tokens
+        self._outlook = None
+
+    def remove(self, claim: Claim) -> None:
+        cohort = self.cohorts[claim.job.lengths]
+        cohort.remove(claim)
+        if not cohort.claims:
+            del self.cohorts[cohort.lengths]
+        self._outlook = None
+
+    def forget(self) -> None:
+        self._outlook = None
+
+    def outlook(self, step: float) -> Outlook:
+        if self._outlook is None or abs(step - self._step) > _OUTLOOK_KEPT_STEPS:
+            total = NOTHING
+            for cohort in self.cohorts.values():
+                total = total.plus(cohort.outlook(step))
+            self._outlook, self._step = total, step
+            high_tokens = total.kv_tokens + KV_SIGMAS * total.kv_variance**0.5
+            self._peak_tokens = float(high_tokens.max())
+        return self._outlook
+
+    def ceiling_tokens(self, step: float, sequences: int) -> float:
+        """A figure that the peak is under, without working it out again."""
+        steps = step - self._step
+        return self._peak_tokens + sequences * steps if 0 <= steps < _PEAK_KEPT_STEPS else math.inf

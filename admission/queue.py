@@ -3,12 +3,13 @@
 From first to last: a route that is owed its `min_share`; higher priority; the tenant that has had
 the least GPU time for its weight; on time before late; cheapest. Requests that differ only in the
 last of these stand in one line, so finding the next never looks at more than the heads of lines.
+Lines that wait for the same backends make a lane, so those with nowhere to go cost nothing.
 """
 
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from admission.backend import Backend
 from admission.claim import Job, Needs
@@ -17,7 +18,6 @@ from admission.policy import Order, Route
 
 # The part of a route's GPU time that goes to its oldest request, so that large ones start too.
 _OLDEST_SHARE = 0.05
-_LARGE = 1.5  # times the cost of the next in line; estimates of equal prompts differ by less
 _MOST_CREDIT_S = 5.0
 # A tenant below its share saves up no more than this much GPU time, so its bursts go first.
 _BURST_S = 1.0
@@ -37,19 +37,41 @@ class Account:
     waiting_bytes: int = 0
 
 
-class LineKey(NamedTuple):
-    account: Account
-    needs: Needs
-    home: Backend | None  # when set, the line is for that backend alone
-    late: bool
+@dataclass(slots=True, eq=False)
+class Lane:
+    to: Backend | Needs  # the one backend that has their prefix, or any that will do
+    lines: dict[tuple[Account, bool], "Line"] = field(default_factory=dict)
+    ranked: Heap["Line"] = field(default_factory=Heap)
+
+    def first(self) -> Entry | None:
+        """The ranking of its first line."""
+        while ranking := self.ranked.top():
+            line: Line = ranking[-1]
+            if line.standing() == ranking[0]:
+                return ranking
+            line.rank()
+        return None
 
 
 @dataclass(slots=True, eq=False)
 class Line:
-    key: LineKey
+    lane: Lane
+    account: Account
+    late: bool
     jobs: Heap[Job] = field(default_factory=Heap)
+    length: int = 0  # with the jobs that a round has passed over
     work_s: dict[int, float] = field(default_factory=dict)  # by cost class
     ranking: Entry | None = None
+
+    def standing(self) -> tuple[float, bool, Any] | None:
+        head = self.jobs.top()
+        return None if head is None else (self.account.served_s, self.late, head[0])
+
+    def rank(self) -> None:
+        if self.ranking is not None:
+            self.lane.ranked.withdraw(self.ranking)
+        standing = self.standing()
+        self.ranking = None if standing is None else self.lane.ranked.push(standing, self)
 
 
 @dataclass(slots=True, eq=False)
@@ -64,16 +86,28 @@ class Place:
 class RouteQueue:
     route: Route
     jobs: OrderedDict[Job, list[Place]] = field(default_factory=OrderedDict)  # oldest first
-    lines: dict[LineKey, Line] = field(default_factory=dict)
-    ranked: Heap[Line] = field(default_factory=Heap)
+    lanes: dict[Needs, Lane] = field(default_factory=dict)
+    home_lanes: dict[Backend, Lane] = field(default_factory=dict)
     credit_s: float = 0.0
     oldest_credit_s: float = 0.0
     waiting_bytes: int = 0
     work_s: float = 0.0
     late: int = 0
 
+    def lane(self, to: Backend | Needs) -> Lane:
+        if isinstance(to, Needs):
+            return self.lanes.get(to) or self.lanes.setdefault(to, Lane(to))
+        return self.home_lanes.get(to) or self.home_lanes.setdefault(to, Lane(to))
 
-class Turn(NamedTuple):
+    def drop(self, lane: Lane) -> None:
+        if isinstance(lane.to, Needs):
+            del self.lanes[lane.to]
+        else:
+            del self.home_lanes[lane.to]
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
     job: Job
     account: Account
     line: Line | None = None
@@ -91,10 +125,6 @@ class PoolQueue:
         self.accounts: dict[str | None, Account] = {}
         self.waiting = 0
         self._served_s = 0.0  # the account last served stood here
-        self._passed_lines: list[tuple[RouteQueue, Line]] = []
-        self._passed_jobs: list[tuple[Job, Line]] = []
-        self._passed_routes: set[RouteQueue] = set()
-        self._passed_oldest: set[RouteQueue] = set()
 
     @property
     def work_s(self) -> float:
@@ -107,8 +137,8 @@ class PoolQueue:
                 self.accounts = {name: kept for name, kept in self.accounts.items() if kept.jobs}
             account = self.accounts[job.payer] = Account(weight)
         account.weight = weight
-        if not account.jobs:
-            account.served_s = max(account.served_s, self._served_s - _BURST_S / weight)
+        if not account.jobs and account.served_s < (least_s := self._served_s - _BURST_S / weight):
+            account.served_s = least_s
         return account
 
     def add(self, job: Job, weight: float) -> None:
@@ -118,14 +148,13 @@ class PoolQueue:
         queue.route = job.route
         account = self.account(job, weight)
         account.jobs[job] = None
-        queue.jobs[job] = []
+        queue.jobs[job] = self._file(queue, job)
         self._count(queue, account, job, 1)
-        self._file(queue, job)
 
     def remove(self, job: Job, now: float) -> None:
         queue, account = self.routes[job.route.name], self.accounts[job.payer]
-        self._unfile(queue, job)
-        del queue.jobs[job], account.jobs[job]
+        _unfile(queue, queue.jobs.pop(job))
+        del account.jobs[job]
         self._count(queue, account, job, -1)
         if not queue.jobs:
             queue.work_s = 0.0
@@ -139,8 +168,20 @@ class PoolQueue:
     def refile(self, job: Job) -> None:
         """Move a job that has become late, or has stopped waiting for its home."""
         queue = self.routes[job.route.name]
-        self._unfile(queue, job)
-        self._file(queue, job)
+        # The new places first: a round that is under way must find the lane still there.
+        places, queue.jobs[job] = queue.jobs[job], self._file(queue, job)
+        _unfile(queue, places)
+
+    def clear(self) -> None:
+        """Take out everyone at once. What tenants and routes have had is kept."""
+        self.waiting = 0
+        for name, old in self.routes.items():
+            self.routes[name] = RouteQueue(
+                old.route, credit_s=old.credit_s, oldest_credit_s=old.oldest_credit_s
+            )
+        for account in self.accounts.values():
+            account.jobs.clear()
+            account.waiting_bytes = 0
 
     def _count(self, queue: RouteQueue, account: Account, job: Job, sign: int) -> None:
         self.waiting += sign
@@ -148,36 +189,15 @@ class PoolQueue:
         queue.waiting_bytes += sign * job.ticket.request.body_bytes
         account.waiting_bytes += sign * job.ticket.request.body_bytes
 
-    def _file(self, queue: RouteQueue, job: Job) -> None:
-        account, late = self.accounts[job.payer], job.ticket.late
-        queue.late += late
+    def _file(self, queue: RouteQueue, job: Job) -> list[Place]:
+        account = self.accounts[job.payer]
+        queue.late += job.ticket.late
+        places = []
         if job.home is not None:
-            self._join(queue, job, LineKey(account, job.needs, job.home, late), job.home_cost_s)
+            places.append(_join(queue.lane(job.home), account, job, job.home_cost_s))
         if job.spilled:
-            self._join(queue, job, LineKey(account, job.needs, None, late), job.cost_s)
-
-    def _join(self, queue: RouteQueue, job: Job, key: LineKey, cost_s: float) -> None:
-        line = queue.lines.get(key)
-        if line is None:
-            line = queue.lines[key] = Line(key)
-        cost_class = _cost_class(cost_s) if queue.route.order is Order.CHEAPEST else 0
-        entry = line.jobs.push((cost_class, job.ticket.arrived_at), job)
-        line.work_s[cost_class] = line.work_s.get(cost_class, 0.0) + cost_s
-        queue.jobs[job].append(Place(line, entry, cost_class, cost_s))
-        if line.jobs.top() is entry:
-            _rank(queue, line)
-
-    def _unfile(self, queue: RouteQueue, job: Job) -> None:
-        places = queue.jobs[job]
-        queue.late -= places[0].line.key.late
-        for place in places:
-            line = place.line
-            line.jobs.withdraw(place.entry)
-            line.work_s[place.cost_class] -= place.cost_s
-            if not line.jobs and not any(line is passed for _, passed in self._passed_jobs):
-                _rank(queue, line)
-                del queue.lines[line.key]
-        places.clear()
+            places.append(_join(queue.lane(job.needs), account, job, job.cost_s))
+        return places
 
     def in_the_way(self, *, background: bool) -> list[RouteQueue]:
         """The queues that a new request could wait behind: background work yields to the rest."""
@@ -185,9 +205,9 @@ class PoolQueue:
             q for q in self.routes.values() if q.jobs and (background or not q.route.background)
         ]
 
-    def waiting_routes(self, *, background: bool) -> list[Route]:
-        routes = (queue.route for queue in self.routes.values() if queue.jobs)
-        return [route for route in routes if route.background == background]
+    def of_kind(self, *, background: bool) -> list[RouteQueue]:
+        """Those with anyone waiting."""
+        return [q for q in self.routes.values() if q.jobs and q.route.background == background]
 
     def work_ahead_s(self, job: Job) -> float:
         """The work that is sure to start before this job, unless it gives up first."""
@@ -195,74 +215,11 @@ class PoolQueue:
         classes = place.line.work_s.items()
         return sum(work_s for rank, work_s in classes if rank <= place.cost_class) - place.cost_s
 
-    # One round of dispatch: ask for turns, pass over those that cannot start, then end the round.
-
-    def next_turn(self, route_names: set[str], now: float) -> Turn | None:
-        best: tuple[tuple[Any, ...], Turn] | None = None
-        for name, queue in self.routes.items():
-            if not queue.jobs or queue in self._passed_routes or name not in route_names:
-                continue
-            line = _first_line(queue)
-            head = line.jobs.top() if line else None
-            if line is None or head is None:
-                continue
-            job: Job = head[-1]
-            cost_s = job.cost_s if line.key.home is None else job.home_cost_s
-            oldest = next(iter(queue.jobs))
-            impatient = oldest.may_insist(now)
-            owed = queue.credit_s > 0 and (impatient or queue.credit_s >= cost_s)
-            account = line.key.account
-            rank = (not owed, -queue.route.priority, account.served_s, line.key.late, cost_s)
-            if best is not None and rank >= best[0]:
-                continue
-            turn = Turn(job, account, line, owed)
-            # A late request of ordinary size is losing to overload, and not to the ordering.
-            starving = impatient and (not oldest.ticket.late or oldest.cost_s > _LARGE * cost_s)
-            if queue.oldest_credit_s > 0 and starving and queue not in self._passed_oldest:
-                turn = Turn(oldest, self.accounts[oldest.payer], None, owed, oldest=True)
-            best = rank, turn
-        return best[1] if best else None
-
-    def pass_line(self, turn: Turn) -> None:
-        """Pass over this job and those behind it, which are no smaller."""
-        queue = self.routes[turn.job.route.name]
-        if turn.line is None:
-            self._passed_oldest.add(queue)
-        elif turn.line.ranking is not None:
-            queue.ranked.withdraw(turn.line.ranking)
-            self._passed_lines.append((queue, turn.line))
-
-    def pass_job(self, turn: Turn) -> None:
-        if turn.line is None:
-            self.pass_line(turn)
-        elif head := turn.line.jobs.top():
-            turn.line.jobs.withdraw(head)
-            self._passed_jobs.append((turn.job, turn.line))
-
-    def pass_route(self, turn: Turn) -> None:
-        self._passed_routes.add(self.routes[turn.job.route.name])
-
-    def end_round(self) -> None:
-        passed_jobs, self._passed_jobs = self._passed_jobs, []
-        for job, line in passed_jobs:
-            queue = self.routes[job.route.name]
-            for place in queue.jobs.get(job, ()):
-                if place.line is line and place.entry[-1] is None:
-                    place.entry = line.jobs.push(place.entry[0], job)
-            self._passed_lines.append((queue, line))
-        for queue, line in self._passed_lines:
-            _rank(queue, line)
-            if not line.jobs and queue.lines.get(line.key) is line:
-                del queue.lines[line.key]
-        self._passed_lines.clear()
-        self._passed_routes.clear()
-        self._passed_oldest.clear()
-
     def charge(self, turn: Turn, cost_s: float, *, borrowed: bool) -> None:
         """Book a grant against its tenant and its route. Every waiting route earns its share."""
-        if not turn.earned:
-            self._served_s = max(self._served_s, turn.account.served_s)
         account = turn.account
+        if account.served_s > self._served_s and not turn.earned:
+            self._served_s = account.served_s
         charged_s = max(cost_s + account.unsettled_s, cost_s / 10)
         account.unsettled_s += cost_s - charged_s
         account.served_s += charged_s / account.weight
@@ -276,7 +233,8 @@ class PoolQueue:
         if own is None:
             return
         # Time had while others did not want it is not held against a route later.
-        own.credit_s = max(own.credit_s - cost_s, min(own.credit_s, -cost_s))
+        if own.credit_s > -cost_s:
+            own.credit_s = own.credit_s - cost_s if own.credit_s > 0 else -cost_s
         if turn.oldest:
             own.oldest_credit_s -= cost_s
         if own.route.min_share > 0 and own.jobs:
@@ -297,32 +255,38 @@ class PoolQueue:
         if account := self.accounts.get(job.payer):
             lead_s = max(account.served_s - self._served_s, 0.0)
             account.served_s -= min(refund_s / account.weight, lead_s)
-            for queue in self.routes.values():
-                for line in queue.lines.values():
-                    if line.key.account is account:
-                        _rank(queue, line)
+            places = (self.routes[other.route.name].jobs[other] for other in account.jobs)
+            for line in dict.fromkeys(place.line for each in places for place in each):
+                line.rank()
 
 
 def _cost_class(cost_s: float) -> int:
     return round(_COST_CLASSES_PER_DOUBLING * math.log2(max(cost_s, 1e-6)))
 
 
-def _standing(line: Line) -> tuple[float, bool, Any] | None:
-    head = line.jobs.top()
-    return None if head is None else (line.key.account.served_s, line.key.late, head[0])
+def _join(lane: Lane, account: Account, job: Job, cost_s: float) -> Place:
+    key = account, job.ticket.late
+    line = lane.lines.get(key)
+    if line is None:
+        line = lane.lines[key] = Line(lane, *key)
+    cost_class = _cost_class(cost_s) if job.route.order is Order.CHEAPEST else 0
+    entry = line.jobs.push((cost_class, job.ticket.arrived_at), job)
+    line.length += 1
+    line.work_s[cost_class] = line.work_s.get(cost_class, 0.0) + cost_s
+    if line.jobs.top() is entry:
+        line.rank()
+    return Place(line, entry, cost_class, cost_s)
 
 
-def _rank(queue: RouteQueue, line: Line) -> None:
-    if line.ranking is not None:
-        queue.ranked.withdraw(line.ranking)
-    standing = _standing(line)
-    line.ranking = None if standing is None else queue.ranked.push(standing, line)
-
-
-def _first_line(queue: RouteQueue) -> Line | None:
-    while ranking := queue.ranked.top():
-        line: Line = ranking[-1]
-        if _standing(line) == ranking[0]:
-            return line
-        _rank(queue, line)
-    return None
+def _unfile(queue: RouteQueue, places: list[Place]) -> None:
+    queue.late -= places[0].line.late
+    for place in places:
+        line = place.line
+        line.jobs.withdraw(place.entry)
+        line.work_s[place.cost_class] -= place.cost_s
+        line.length -= 1
+        if not line.length:
+            line.rank()
+            del line.lane.lines[line.account, line.late]
+            if not line.lane.lines:
+                queue.drop(line.lane)

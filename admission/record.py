@@ -14,9 +14,9 @@ _BOUNDS = {
     Gate.YIELDED: "the room was kept for other requests",
     Gate.QUEUE: "the queue was at {needed:.0%} of its limit",
     Gate.QUOTA: "its tenant would have been at {needed:.0%} of a limit",
-    Gate.GATEWAY: "the gateway's own event loop lagged by {needed}",
+    Gate.GATEWAY: "the gateway's own CPU had room for only {limit:,.0f} running requests",
 }
-_TIMED = {Gate.DECODE_STEP, Gate.PACING, Gate.TTFT, Gate.GATEWAY}
+_TIMED = {Gate.DECODE_STEP, Gate.PACING, Gate.TTFT}
 
 _REFUSALS = {
     Outcome.QUEUE_FULL: "Shed from a full queue",

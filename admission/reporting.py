@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from admission import gates
 from admission.backend import Backend
 from admission.controller import Controller
-from admission.lag import LAG_LIMIT_S
 from admission.policy import Route
 from admission.pool import PoolState
 from admission.request import Gate
@@ -22,11 +21,7 @@ from admission.status import (
 _NOTABLE_PER_S = 0.05
 
 
-def backend_statuses(controller: Controller, now: float) -> list[BackendStatus]:
-    return [_backend_status(backend, now) for backend in controller.backends.values()]
-
-
-def _backend_status(backend: Backend, now: float) -> BackendStatus:
+def backend_status(backend: Backend, now: float) -> BackendStatus:
     # Reading must not advance the ledger: that would make decisions depend on who is watching.
     load, believed_at = backend.engine, backend.evidence.believed_at
     shared_tokens = backend.shared_kv_tokens + backend.evidence.discounted_tokens
@@ -34,9 +29,9 @@ def _backend_status(backend: Backend, now: float) -> BackendStatus:
     return BackendStatus(
         name=backend.name,
         pool=backend.pool,
-        available=backend.available and backend.info is not None,
+        available=backend.usable,
         draining=backend.draining or backend.leaving,
-        requests=backend.requests,
+        running=backend.requests,
         slots_used=backend.sequences,
         slots_limit=backend.slots_limit(now),
         backlog_tokens=backend.prefill.backlog_tokens,
@@ -48,7 +43,6 @@ def _backend_status(backend: Backend, now: float) -> BackendStatus:
         kv_limit_tokens=backend.kv_capacity,
         decode_step_s=backend.decode_step_s(),
         prefill_tokens_per_s=1 / backend.speed.token_s,
-        ttft_margin_s=backend.speed.ttft_margin_s,
         tpot_in_force_s=backend.tpot_in_force_s(),
         load_age_s=None if believed_at is None else now - believed_at,
         engine_running=load.running if load else None,
@@ -88,7 +82,8 @@ def pool_statuses(controller: Controller, now: float) -> list[PoolStatus]:
             name,
             len(pool.backends),
             len(pool.usable),
-            pool.demand_replicas(now),
+            pool.demand.at_slo_capacity(now),
+            pool.demand.fleet_at_slo_capacity(now),
             _binding(pool, now),
         )
         for name, pool in controller.pools.items()
@@ -114,10 +109,10 @@ def tenant_statuses(controller: Controller) -> list[TenantStatus]:
 def notices(controller: Controller, now: float) -> list[Notice]:
     found = [n for route in controller.policy.routes for n in _route_notices(controller, route)]
     found += [n for pool in controller.pools.values() for n in _pool_notices(pool, now)]
-    if controller.lag.lag_s > LAG_LIMIT_S:
+    if controller.lag.limiting:
         message = (
-            f"The gateway's event loop lags by {_ms(controller.lag.lag_s)}, so it admits less than "
-            "the fleet could take. Give it a core of its own, or add gateways."
+            "The gateway has run out of CPU, so it admits less than the fleet could take. "
+            "Give it a whole core if it has less, or add gateways."
         )
         found.append(Notice(NoticeKind.GATEWAY_LAG, "gateway", message))
     return found
@@ -125,15 +120,16 @@ def notices(controller: Controller, now: float) -> list[Notice]:
 
 def _route_notices(controller: Controller, route: Route) -> Iterator[Notice]:
     slo = route.slo
-    backends = [b for name in route.pools for b in controller.pools[name].usable if b.speed.settled]
+    usable = (b for name in route.pools for b in controller.pools[name].usable)
+    backends = [backend for backend in usable if backend.speed.settled]
     if not backends:
         return
-    slowest = max(backends, key=lambda backend: backend.least_tpot_s)
-    if slo.tpot_s is not None and slowest.least_tpot_s > slo.tpot_s:
+    slowest = max(backends, key=lambda backend: backend.speed.least_tpot_s)
+    if slo.tpot_s is not None and slowest.speed.least_tpot_s > slo.tpot_s:
         message = (
             f"Route {route.name} asks for a TPOT of {_ms(slo.tpot_s)}, but {slowest.name} takes "
-            f"{_ms(slowest.speed.step_s(1, 1000))} a token for a single request. Weir keeps "
-            f"{_ms(slowest.least_tpot_s)} there instead, so that it can still batch."
+            f"{_ms(slowest.speed.lone_step_s)} a token for a single request. Weir keeps "
+            f"{_ms(slowest.speed.least_tpot_s)} there instead, so that it can still batch."
         )
         yield Notice(NoticeKind.TPOT_UNREACHABLE, route.name, message)
     born_late = controller.routes[route.name].born_late.value
@@ -154,7 +150,7 @@ def _route_notices(controller: Controller, route: Route) -> Iterator[Notice]:
 
 
 def _pool_notices(pool: PoolState, now: float) -> Iterator[Notice]:
-    name = pool.pool.name
+    name = pool.name
     for backend in pool.backends:
         if (slots := backend.evidence.engine_slots) is not None:
             message = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from admission.policy import Route, Slo
+from admission.policy import NO_TARGETS, Route, Slo
 
 if TYPE_CHECKING:
     from admission.backend import Backend
@@ -54,7 +54,7 @@ class Gate(StrEnum):
     YIELDED = "yielded"  # the room was left for other requests; no unit
     QUEUE = "queue"  # waiting requests or bytes, as a part of the limit
     QUOTA = "quota"  # the tenant's tightest limit, as a part of it
-    GATEWAY = "gateway"  # seconds of lag in the gateway's own event loop
+    GATEWAY = "gateway"  # running requests, against what the gateway's own event loop can carry
 
 
 class Bound(NamedTuple):
@@ -63,6 +63,9 @@ class Bound(NamedTuple):
     gate: Gate
     needed: float
     limit: float
+
+
+YIELDED = Bound(Gate.YIELDED, 0, 0)
 
 
 class Usage(NamedTuple):
@@ -99,7 +102,7 @@ class Request:
     @property
     def context_tokens(self) -> int:
         """The context that one of its sequences needs, if it writes all that it asked for."""
-        return self.prompt_tokens // max(self.prompts, 1) + (self.max_tokens or 1)
+        return self.prompt_tokens // (self.prompts or 1) + (self.max_tokens or 1)
 
 
 @dataclass(slots=True, eq=False)
@@ -127,7 +130,7 @@ class Ticket:
     model: str | None = None  # with any alias resolved
     route: Route | None = None
     pool: str | None = None  # where it waits, which a borrowed lease differs from
-    slo: Slo = field(default_factory=Slo)
+    slo: Slo = NO_TARGETS
     deadline: float = 0.0  # when it is shed if still waiting
     late: bool = False  # it could no longer make its TTFT target when it left the queue
     lease: Lease | None = None

@@ -1,34 +1,30 @@
 """Which backends there are, in which pools, and whether they can be used."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from admission.affinity import FLEET_BLOCKS
 from admission.backend import Backend, Share
+from admission.lag import LagGate
 from admission.policy import Policy, Pool
 from admission.pool import PoolState
 from admission.request import Request
+from admission.routing import Router
 from admission.signals import BackendInfo
 
 
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, lag: LagGate) -> None:
+        self._lag = lag
         self.pools: dict[str, PoolState] = {}
         self.backends: dict[str, Backend] = {}
         self.first_share: Share | None = None
         self.shifted = False  # since the waiting requests were last checked against it
 
     def configure(self, policy: Policy, now: float) -> None:
+        self.router = Router(policy, self._may_serve, self._cached_tokens)
+        self.strict_router = Router(policy, self._known_to_serve, self._cached_tokens)
         for name, pool in policy.pools.items():
-            state = self.pools.setdefault(name, PoolState(pool, now))
-            if state.pool.max_num_seqs != pool.max_num_seqs:
-                for backend in state.backends:
-                    backend.evidence.forget_limits()
-            state.pool = pool
-            state.hosts = [r for r in policy.routes if name in r.pools and not r.background]
-            state.keep_routes({route.name for route in policy.routes})
-            for backend in state.backends:
-                backend.configure(pool)
-            state.refresh()
+            self.pools.setdefault(name, PoolState(pool, now)).configure(policy)
         # A backend that moves to another pool goes on serving, with all that was learned of it.
         for name, pool in policy.pools.items():
             for address in pool.backends:
@@ -44,8 +40,8 @@ class Roster:
         pool = self.pools[pool_name]
         backend = self.backends.get(name)
         if backend is None:
-            backend = self.backends[name] = Backend(name, pool.pool, now)
-            backend.share = self.first_share
+            backend = self.backends[name] = Backend(name, pool.pool, self._lag, now)
+            backend.set_share(self.first_share)
             if peer := next((b for b in pool.backends if b.speed.settled), None):
                 backend.speed.adopt(peer.speed.export())
             self._share_out_index()
@@ -54,8 +50,7 @@ class Roster:
             backend.leaving = False
             backend.configure(pool.pool)
             pool.backends.append(backend)
-            self.shifted = True
-            pool.refresh()
+            self._refresh(pool)
         return backend
 
     def remove(self, backend: Backend) -> None:
@@ -80,36 +75,30 @@ class Roster:
 
     def changed(self, backend: Backend) -> None:
         backend.recheck()
-        self.shifted = True
         if pool := self.pools.get(backend.pool):
-            pool.refresh()
+            self._refresh(pool)
 
-    def serves(self, pool_name: str, model: str | None) -> bool:
+    def _refresh(self, pool: PoolState) -> None:
+        self.shifted = True
+        pool.refresh()
+        self.router.forget()
+        self.strict_router.forget()
+
+    def _may_serve(self, pool_name: str, model: str | None) -> bool:
         return self.pools[pool_name].serves(model)
 
-    def known_to_serve(self, pool_name: str, model: str | None) -> bool:
+    def _known_to_serve(self, pool_name: str, model: str | None) -> bool:
         return model in self.pools[pool_name].models
 
-    def cached_tokens(self, request: Request, pool_names: Iterable[str]) -> int:
-        backends = (b for name in pool_names for b in self.pools[name].usable if b.affinity)
-        return max((backend.cache.cached_tokens(request) for backend in backends), default=0)
-
-    def with_model(
-        self, pool_names: Iterable[str], model: str | None
-    ) -> Mapping[str, list[Backend]]:
-        """The usable backends that have the model, by pool. Pools with none are left out."""
-        found = {}
-        for name in pool_names:
-            if backends := [b for b in self.pools[name].usable if b.serves(model)]:
-                found[name] = backends
-        return found
+    def _cached_tokens(self, request: Request, pool_names: Iterable[str]) -> int:
+        warm = (self.pools[name].whole.warmest(request) for name in pool_names)
+        return max((b.cache.cached_tokens(request) for b in warm if b and b.affinity), default=0)
 
     def _leave_pool(self, backend: Backend) -> None:
         pool = self.pools.get(backend.pool)
         if pool is not None and backend in pool.backends:
             pool.backends.remove(backend)
-            self.shifted = True
-            pool.refresh()
+            self._refresh(pool)
 
     def _share_out_index(self) -> None:
         blocks = FLEET_BLOCKS // max(len(self.backends), 1)

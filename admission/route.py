@@ -25,7 +25,8 @@ class RouteState:
 
     def refit(self, backends: Iterable["Backend"], now: float) -> None:
         """Bring the life table up to date, if it is due, with the answers still running."""
-        if self.lengths.stale or now - self._fitted_at > _REFIT_S:
-            cohorts = ((backend.cohorts.get(self.lengths), backend.steps) for backend in backends)
-            self.lengths.fit(cohort.tokens_so_far(steps) for cohort, steps in cohorts if cohort)
+        lengths = self.lengths
+        if lengths.known > lengths.stale_after or now - self._fitted_at > _REFIT_S:
+            cohorts = ((b.projection.cohorts.get(lengths), b.steps) for b in backends)
+            lengths.fit(cohort.tokens_so_far(steps) for cohort, steps in cohorts if cohort)
             self._fitted_at = now

@@ -97,7 +97,7 @@ class Sharing:
             spendings(controller.tenants, now),
             sum(route.running for route in controller.routes.values()),
             sum(route.waiting for route in controller.routes.values()),
-            {name: pool.demand_replicas(now) for name, pool in controller.pools.items()},
+            {name: pool.demand.at_slo_capacity(now) for name, pool in controller.pools.items()},
         )
 
     def hear(self, reports: Mapping[str, Report], remembered: bool, now: float) -> list[str]:
@@ -184,16 +184,16 @@ class Sharing:
         """For each pool, what this gateway's arrivals and its queue ask of each backend."""
         demands = {}
         for name, pool in self._controller.pools.items():
-            if pool.usable:
-                slots = sum(backend.whole_slots for backend in pool.usable)
-                replicas = pool.saturated_replicas(now) + pool.queue.work_s / _BACKLOG_HORIZON_S
-                demands[name] = replicas / len(pool.usable) + pool.queue.waiting / slots
+            if usable := pool.usable:
+                slots = sum(backend.whole_slots for backend in usable)
+                replicas = pool.demand.replicas(now) + pool.queue.work_s / _BACKLOG_HORIZON_S
+                demands[name] = replicas / len(usable) + pool.queue.waiting / slots
         return demands
 
     def _enforce(self) -> None:
         demands = [peer.demand_replicas for peer in self.live_peers.values()]
         for name, pool in self._controller.pools.items():
-            pool.peer_demand_replicas = sum(demand.get(name, 0.0) for demand in demands)
+            pool.demand.hear_peers(sum(demand.get(name, 0.0) for demand in demands))
         for name, backend in self._controller.backends.items():
             part = self.rebalancer.parts.get(name, NOTHING)
             loads = [peer.loads[name] for peer in self.peers.values() if name in peer.loads]
@@ -209,9 +209,7 @@ class Sharing:
                 sequences, kv_tokens, _ = backend.evidence.correction
                 sequences = min(round(sequences), backend.whole_slots - part.slots)
                 share = share._replace(peer_sequences=sequences, peer_kv_tokens=kv_tokens)
-            if share != backend.share:
-                backend.share = share
-                backend.recheck()
+            backend.set_share(share)
 
 
 def _position(backend: Backend, pool_demand: float, now: float) -> Position:
@@ -219,6 +217,9 @@ def _position(backend: Backend, pool_demand: float, now: float) -> Position:
     kv_used = 0.0
     if backend.claims and backend.kv_capacity:
         backend.advance(now)
-        kv_used = min(1.0, gates.kv_peak_tokens(backend) / backend.kv_capacity)
+        kv_used = gates.kv_ceiling_tokens(backend) / backend.kv_capacity
+        # Under both of these, the exact figure would change neither our claim nor our demand.
+        if kv_used > min(pool_demand, backend.share.fraction if backend.share else 1.0):
+            kv_used = min(1.0, gates.kv_peak_tokens(backend) / backend.kv_capacity)
     demand = max(pool_demand, kv_used, backend.sequences / slots) if backend.usable else 0.0
     return Position(slots, Part(backend.sequences, kv_used), demand)

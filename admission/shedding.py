@@ -33,7 +33,8 @@ class Shedding:
     def _spill(self, job: Job, now: float) -> None:
         """In a pool with room, it is not shed before the other backends have been asked."""
         job.spilled = True
-        if job.ticket.deadline <= now and not self.roster.pools[job.pool].full(now):
+        demand = self.roster.pools[job.pool].demand
+        if job.ticket.deadline <= now and not demand.fills_pool(now):
             job.ticket.deadline = now + _LAST_ROUND_S
         self.waiting.refile(job)
 
@@ -54,5 +55,5 @@ class Shedding:
             self._shed_if_hopeless(job, now)
 
     def _shed_if_hopeless(self, job: Job, now: float) -> None:
-        if now < job.ticket.deadline and self.roster.pools[job.pool].hopeless(job, now):
+        if now < job.ticket.deadline and self.roster.pools[job.pool].flow.hopeless(job, now):
             self.shed(job, Outcome.OVERLOADED, now, None)

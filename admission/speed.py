@@ -36,6 +36,9 @@ _SURPRISE = 3.0
 _SURPRISES_FOR_CHANGE = 2
 _SETTLED_SAMPLES = 8
 
+# The TPOT target in force is at least this many single-sequence steps, so a backend still batches.
+_LEAST_TPOT_STEPS = 1.5
+
 # The TTFT margin covers this part of recent errors.
 _MARGIN_QUANTILE = 0.98
 _MARGIN_SAMPLES = 150
@@ -57,10 +60,9 @@ class Speed:
         self._values = _PRIOR * np.exp(self._logs)
         values: list[float] = self._values.tolist()
         self.base_s, self.token_s, self.sequence_s, self.read_s, self.pair_s, self.trip_s = values
-
-    @property
-    def settled(self) -> bool:
-        return self.samples >= _SETTLED_SAMPLES
+        self.lone_step_s = self.step_s(1, 1000)
+        self.least_tpot_s = _LEAST_TPOT_STEPS * self.lone_step_s
+        self.settled = self.samples >= _SETTLED_SAMPLES
 
     @property
     def coefficients_s(self) -> tuple[float, float, float, float, float]:

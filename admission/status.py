@@ -36,9 +36,9 @@ class Notice:
 class BackendStatus:
     name: str
     pool: str
-    available: bool  # healthy, as far as admission was told
+    available: bool  # it takes traffic: it is healthy, and not draining
     draining: bool  # by an operator, or because it left the pool
-    requests: int
+    running: int
     slots_used: int
     slots_limit: int
     backlog_tokens: int
@@ -48,7 +48,6 @@ class BackendStatus:
     kv_limit_tokens: int | None
     decode_step_s: float  # learned, at the present batch
     prefill_tokens_per_s: float  # learned
-    ttft_margin_s: float
     tpot_in_force_s: float | None
     load_age_s: float | None  # since the last scrape that could be believed; None if never
     engine_running: int | None
@@ -77,6 +76,7 @@ class PoolStatus:
     available: int
     # Recent demand on this pool, shed requests included, in replicas at their SLO capacity.
     demand_replicas: float
+    fleet_demand_replicas: float  # of all the gateways that share it
     gate: Gate | None  # what has held most requests back lately
 
 

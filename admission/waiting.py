@@ -7,6 +7,7 @@ from admission.heap import Heap
 from admission.policy import Policy
 from admission.pool import PoolState
 from admission.queue import Account
+from admission.quota import Quota
 from admission.request import Bound, Gate
 
 # The search for who fills the queue is repeated after this many sheds.
@@ -18,6 +19,7 @@ class WaitingRoom:
         self.jobs: dict[Job, None] = {}
         self.body_bytes = 0
         self._pools = pools
+        self._tenants: dict[Quota, int] = {}  # how many each has here
         self._timers: Heap[Job] = Heap()
         self._hog: Account | None = None
         self._hog_uses = 0
@@ -25,12 +27,16 @@ class WaitingRoom:
     def enter(self, job: Job, weight: float, now: float) -> None:
         pool = self._pools[job.pool]
         # Background work may wait all day, and its pace says nothing of the others'.
-        first = not (job.route.background or pool.queue.waiting_routes(background=False))
+        first = not (job.route.background or pool.queue.of_kind(background=False))
         if first or not pool.queue.waiting:
-            pool.note_backlog_start(now)
+            pool.flow.start_spell(now)
         pool.queue.add(job, weight)
         self.jobs[job] = None
         self.body_bytes += job.ticket.request.body_bytes
+        if job.quota is not None:
+            self._tenants[job.quota] = self._tenants.get(job.quota, 0) + 1
+        if job.home is not None:
+            pool.look_first = job.home
         self._set_timer(job)
 
     def leave(self, job: Job, now: float) -> None:
@@ -39,6 +45,18 @@ class WaitingRoom:
             self.body_bytes -= job.ticket.request.body_bytes
             self._pools[job.pool].queue.remove(job, now)
             self._clear_timer(job)
+            if job.quota is not None:
+                self._tenants[job.quota] -= 1
+                if not self._tenants[job.quota]:
+                    del self._tenants[job.quota]
+
+    def clear(self) -> list[Job]:
+        """Take out everyone at once, for good. Returns them, oldest first."""
+        jobs = list(self.jobs)
+        self.jobs, self.body_bytes, self._tenants, self._timers = {}, 0, {}, Heap()
+        for pool in self._pools.values():
+            pool.queue.clear()
+        return jobs
 
     def refile(self, job: Job) -> None:
         self._pools[job.pool].queue.refile(job)
@@ -62,8 +80,16 @@ class WaitingRoom:
             return Bound(Gate.QUEUE, body_bytes / max(policy.max_queued_bytes, 1), 1.0)
         return None
 
-    def has_room(self, policy: Policy, body_bytes: int) -> bool:
-        """Whether one more could start at once, or could wait if background work made way."""
+    def has_room(self, policy: Policy, body_bytes: int, quota: Quota | None) -> bool:
+        """Whether one more could start at once, or could wait if others made way."""
+        if (
+            len(self.jobs) < policy.max_queued
+            and self.body_bytes + body_bytes <= policy.max_queued_bytes
+        ):
+            return True
+        # A full queue makes room for a tenant that has less than its part of it.
+        if quota and (self._tenants.get(quota, 0) + 1) * len(self._tenants) < len(self.jobs):
+            return True
         jobs = 1
         for pool in self._pools.values():
             queues = pool.queue.in_the_way(background=False)

@@ -3,27 +3,23 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
 
 from admission.controller import Controller
 from admission.request import Ticket
 
-LAG_INTERVAL_S = 0.1
 TIMER_RESOLUTION_S = 0.001  # libuv's. A shorter delay would fire early and spin.
 
 
 class Dispatcher:
-    def __init__(self, controller: Controller, on_lag: Callable[[float], None]) -> None:
+    def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._on_lag = on_lag
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._lag_timer: asyncio.TimerHandle | None = None
+        self._cpu_s = 0.0
 
     def start(self) -> None:
-        due_at = time.monotonic() + LAG_INTERVAL_S
-        loop = asyncio.get_running_loop()
-        self._lag_timer = loop.call_later(LAG_INTERVAL_S, self._measure_lag, due_at)
+        self._tick()
 
     def close(self) -> None:
         for timer in (self._timer, self._lag_timer):
@@ -58,10 +54,12 @@ class Dispatcher:
         self._timer_at = math.inf
         self.wake()
 
-    def _measure_lag(self, due_at: float) -> None:
-        self.start()
-        now = time.monotonic()
-        lag_s = max(0.0, now - due_at)
-        self._controller.set_lag(lag_s, now)
-        self._on_lag(lag_s)
-        self.wake()
+    def _tick(self) -> None:
+        """Tell the lag gate how the loop is doing."""
+        before_s, self._cpu_s = self._cpu_s, time.thread_time()
+        lag = self._controller.lag
+        was_closed = lag.closed
+        delay_s = lag.tick(self._cpu_s - before_s, time.monotonic())
+        self._lag_timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
+        if was_closed and not lag.closed:
+            self.wake()

@@ -5,7 +5,7 @@ from typing import Any
 
 from admission.policy import Mode, Policy
 from admission.request import Outcome, Request
-from admission.routing import find_route
+from admission.routing import Router, Way
 from capacity.units import format_duration
 
 _REFUSALS = {
@@ -21,36 +21,36 @@ def explain_request(policy: Policy, request: Request, sized_by: str, cached: int
     def serves(pool: str, model: str | None) -> bool:
         return not model or not policy.pools[pool].models or model in policy.pools[pool].models
 
-    found = find_route(policy, request, serves, lambda pools: cached if pools else 0)
+    model = policy.served_model(request.model)
+    skipped: list[tuple[str, str]] = []
+    router = Router(policy, serves, lambda _, pools: cached if pools else 0)
+    found = router.find(request, model, skipped)
+    way = found if isinstance(found, Way) else None
+    pools = way.pools if way else {}
     # Pools with a weight of zero stand by, and share alike when no other has the model.
-    weights = found.pools if any(found.pools.values()) else dict.fromkeys(found.pools, 1.0)
+    weights = pools if any(pools.values()) else dict.fromkeys(pools, 1.0)
     facts: dict[str, Any] = {
         "path": request.path,
         "model": request.model,
-        "served_model": found.model,
+        "served_model": model,
         "tenant": request.tenant,
         "prompt_tokens": request.prompt_tokens,
         "sized_by": sized_by,
         "max_tokens": request.max_tokens,
         "sequences": request.sequences,
-        "skipped": [{"route": name, "reason": reason} for name, reason in found.skipped],
-        "refusal": found.outcome,
-        "route": found.route and found.route.name,
+        "skipped": [{"route": name, "reason": reason} for name, reason in skipped],
+        "refusal": None if way else found,
+        "route": way.route.name if way else None,
         "pools": {name: weight / sum(weights.values()) for name, weight in weights.items()},
-        "borrow": list(found.borrow),
-        "model_assumed": bool(found.model)
-        and any(not policy.pools[name].models for name in found.pools),
+        "borrow": list(way.borrow) if way else [],
+        "model_assumed": bool(model) and any(not policy.pools[name].models for name in pools),
     }
-    if route := found.route:
-        edge = request.slo or route.slo
-        max_wait_s = route.queue_timeout_s if request.max_wait_s is None else request.max_wait_s
+    if way:
+        route = way.route
+        slo = route.slo.overridden(request.slo) if request.slo else route.slo
         facts |= {
-            "slo": {
-                "ttft_s": edge.ttft_s or route.slo.ttft_s,
-                "tpot_s": edge.tpot_s or route.slo.tpot_s,
-                "itl_s": route.slo.itl_s,
-            },
-            "queue_timeout_s": min(route.queue_timeout_s, max_wait_s),
+            "slo": {"ttft_s": slo.ttft_s, "tpot_s": slo.tpot_s, "itl_s": slo.itl_s},
+            "queue_timeout_s": route.wait_limit_s(request.max_wait_s),
             "priority": route.priority,
             "min_share": route.min_share,
             "background": route.background,

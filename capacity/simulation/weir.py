@@ -9,7 +9,7 @@ from admission.backend import Backend
 from admission.controller import Controller
 from admission.policy import Policy, Slo
 from admission.request import Outcome, Request, Ticket, Usage
-from admission.routing import find_route
+from admission.routing import Router, Way
 from capacity.simulation.fleet import Call, Replica, ReplicaSpec, Tap
 from capacity.simulation.run import Run, Scenario, Simulation, Target
 from capacity.workloads import HASH_TOKENS, Arrival
@@ -34,10 +34,14 @@ def judge_by_route(policy: Policy, replicas: Iterable[ReplicaSpec]) -> Callable[
     def serves(pool: str, model: str | None) -> bool:
         return (pool, model) in served
 
+    router = Router(policy, serves, cached=lambda request, pools: 0)
+
     def judge(arrival: Arrival) -> Target:
         request = _request(arrival, 1.0, HASH_TOKENS)
-        route = find_route(policy, request, serves, cached=lambda pools: 0).route
-        return Target(route.name, route.slo) if route else Target(UNROUTED, Slo())
+        way = router.find(request, policy.served_model(request.model))
+        if isinstance(way, Way):
+            return Target(way.route.name, way.route.slo)
+        return Target(UNROUTED, Slo())
 
     return judge
 

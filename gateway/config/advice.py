@@ -1,7 +1,7 @@
 """Warnings: what a valid configuration says that its author probably did not mean."""
 
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Policy
-from admission.routing import unreachable_routes
+from admission.reachability import unreachable_routes
 from gateway.config.problems import Report
 from gateway.config.settings import Settings
 

@@ -1,18 +1,17 @@
 """Gathers a `Status` from the parts of a running gateway."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from admission import reporting
-from admission.status import BackendStatus
-from backends.cluster.status import ClusterStatus
 from backends.health import HealthState
+from backends.monitor import IDLE_SCRAPE_INTERVAL_S
 from gateway.telemetry.diagnosis import diagnose
 from gateway.telemetry.history import NO_TRAFFIC, Latencies
 from gateway.telemetry.status import (
-    STALE_LOAD_S,
     STATUS_VERSION,
     BackendView,
     PoolView,
@@ -20,15 +19,20 @@ from gateway.telemetry.status import (
     Status,
     TenantView,
 )
+from gateway.telemetry.slices import in_slices
 
 if TYPE_CHECKING:
     from gateway.app import Gateway
 
+STALE_LOAD_S = 2.5 * IDLE_SCRAPE_INTERVAL_S  # at least two missed scrapes
+LAG_SHOWN_S = 4.0  # two polls of the dashboard, so that it misses no stall
 
-def take_snapshot(gateway: "Gateway", now: float) -> Status:
+
+async def take_snapshot(gateway: "Gateway") -> Status:
     controller, telemetry = gateway.controller, gateway.telemetry
-    backends = reporting.backend_statuses(controller, now)
-    cluster = gateway.cluster.status() if gateway.cluster else None
+    tenants = await in_slices(_tenants(gateway))
+    backends = await in_slices(_backends(gateway))
+    now = time.monotonic()
     status = Status(
         version=STATUS_VERSION,
         time=datetime.now(UTC),
@@ -39,14 +43,15 @@ def take_snapshot(gateway: "Gateway", now: float) -> Status:
         traffic=telemetry.history.window.total,
         mode_override=controller.mode_override,
         routes=_routes(gateway, now),
-        pools=list(_pools(gateway, cluster, now)),
-        backends=[_backend(gateway, backend) for backend in backends],
-        tenants=_tenants(gateway),
+        pools=list(_pools(gateway, now)),
+        backends=backends,
+        tenants=tenants,
         notices=reporting.notices(controller, now),
         discovery_errors=gateway.fleet.discovery_errors(),
-        cluster=cluster,
+        cluster=gateway.cluster.status() if gateway.cluster else None,
         reloads=telemetry.reloads if gateway.config_path else None,
-        loop_lag_s=telemetry.worst_lag_s,
+        loop_lag_s=controller.lag.worst_s(now - LAG_SHOWN_S, now),
+        loop_busy=controller.lag.busy,
     )
     return replace(status, diagnosis=diagnose(status))
 
@@ -72,37 +77,34 @@ def _routes(gateway: "Gateway", now: float) -> list[RouteView]:
     ]
 
 
-def _pools(gateway: "Gateway", cluster: ClusterStatus | None, now: float) -> Iterator[PoolView]:
-    peers = [each for each in cluster.gateways if not each.own] if cluster else []
+def _pools(gateway: "Gateway", now: float) -> Iterator[PoolView]:
     for pool in reporting.pool_statuses(gateway.controller, now):
-        demand_replicas = pool.demand_replicas
-        demand_replicas += sum(peer.demand_replicas.get(pool.name, 0.0) for peer in peers)
         yield PoolView(
             **_fields_of(pool),
-            fleet_demand_replicas=demand_replicas,
-            replicas_wanted=gateway.settings.autoscaling.replicas_for(demand_replicas),
+            replicas_wanted=gateway.settings.autoscaling.replicas_for(pool.fleet_demand_replicas),
             traffic=gateway.telemetry.history.window.pools.get(pool.name, NO_TRAFFIC),
         )
 
 
-def _backend(gateway: "Gateway", backend: BackendStatus) -> BackendView:
-    health = gateway.fleet.health(gateway.controller.backends[backend.name])
-    is_fresh = backend.load_age_s is not None and backend.load_age_s <= STALE_LOAD_S
-    return BackendView(
-        **_fields_of(backend),
-        health=health.state,
-        health_reason=health.reason,
-        ejections_total=health.ejections_total,
-        drained=backend.name in gateway.fleet.drained,
-        stale=not is_fresh or health.state is HealthState.EJECTED,
-    )
+def _backends(gateway: "Gateway") -> Iterator[BackendView]:
+    for name in list(gateway.controller.backends):
+        backend = gateway.controller.backends.get(name)
+        if backend is None:  # it left between two slices
+            continue
+        ledger = reporting.backend_status(backend, time.monotonic())
+        health = gateway.fleet.health(backend)
+        is_fresh = ledger.load_age_s is not None and ledger.load_age_s <= STALE_LOAD_S
+        yield BackendView(
+            **_fields_of(ledger),
+            health=health.state,
+            health_reason=health.reason,
+            ejections_total=health.ejections_total,
+            drained=name in gateway.fleet.drained,
+            stale=not is_fresh or health.state is HealthState.EJECTED,
+        )
 
 
-def _tenants(gateway: "Gateway") -> list[TenantView]:
-    """Only those of the policy: admission also knows the names that a trusted edge sends."""
-    traffic = gateway.telemetry.history.window.tenants
-    return [
-        TenantView(**_fields_of(tenant), traffic=traffic.get(tenant.name, NO_TRAFFIC))
-        for tenant in reporting.tenant_statuses(gateway.controller)
-        if tenant.name in gateway.controller.policy.tenants
-    ]
+def _tenants(gateway: "Gateway") -> Iterator[TenantView]:
+    window = gateway.telemetry.history.window
+    for tenant in reporting.tenant_statuses(gateway.controller):
+        yield TenantView(**_fields_of(tenant), traffic=window.tenant(tenant.name))

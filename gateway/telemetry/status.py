@@ -10,9 +10,7 @@ from backends.cluster.status import ClusterStatus
 from backends.health import HealthState
 from gateway.telemetry.history import Latencies, Traffic
 
-STATUS_VERSION = 1  # fields may be added without changing it
-# An idle backend is scraped every few seconds, so this is at least two missed scrapes.
-STALE_LOAD_S = 10.0
+STATUS_VERSION = 1  # covers the fields that docs/admin.md calls stable
 
 
 class Severity(StrEnum):
@@ -52,7 +50,6 @@ class RouteView(RouteStatus):
 
 @dataclass(frozen=True, slots=True)
 class PoolView(PoolStatus):
-    fleet_demand_replicas: float  # of all the gateways that share it
     replicas_wanted: int  # for that demand, with the margins
     traffic: Traffic
 
@@ -92,6 +89,7 @@ class Status:
     cluster: ClusterStatus | None  # None without Redis
     reloads: Reloads | None  # None when there is no file to reload
     loop_lag_s: float  # the worst of the last few seconds
+    loop_busy: float  # the part of its time that the event loop works, 0 to 1
 
     @property
     def gateways(self) -> int:

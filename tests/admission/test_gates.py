@@ -110,7 +110,8 @@ def test_frozen_metrics_take_nothing_and_show_their_age():
         driver.controller.observe_load(driver.backend(), EngineLoad(200, 50, 0.99), driver.now)
         driver.wait(1)
     assert all(driver.run().lease for _ in range(8))
-    assert reporting.backend_statuses(driver.controller, driver.now)[0].load_age_s == 10
+    (backend,) = driver.controller.backends.values()
+    assert reporting.backend_status(backend, driver.now).load_age_s == 10
 
 
 def test_an_engine_with_fewer_slots_than_configured_is_noticed_and_followed():
@@ -165,17 +166,3 @@ def test_a_recovered_backend_ramps_up():
     assert len(driver.running) == 4
     driver.wait(6)
     assert len(driver.running) == 40
-
-
-def test_a_lagging_event_loop_stops_the_load_from_growing():
-    driver = Driver(policy())
-    for _ in range(100):
-        driver.run()
-    for _ in range(10):
-        driver.controller.set_lag(0.3, driver.now)
-    held = driver.send()
-    assert held.waiting and held.bound.gate is Gate.GATEWAY
-    for _ in range(10):
-        driver.controller.set_lag(0.0, driver.now)
-    driver.dispatch()
-    assert held.lease

@@ -188,7 +188,7 @@ class Gateway(RuleBasedStateMachine):
         for status in reporting.tenant_statuses(self.controller):
             assert status.waiting == status.running == 0
         for state in self.controller.pools.values():
-            assert not any(queue.lines for queue in state.queue.routes.values())
+            assert not any(queue.lanes or queue.home_lanes for queue in state.queue.routes.values())
         assert self.controller.wake_at is None
 
 

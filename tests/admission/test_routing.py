@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from admission.policy import Bounds, Match, Route, Tenant
-from admission.request import Outcome, Request
-from admission.routing import unreachable_routes
+from admission.reachability import unreachable_routes
+from admission.request import Outcome
 from tests.admission.driver import Driver, info, policy, pool, route
 
 LONG = route("long", "long", match=Match(Bounds(4096)))
@@ -34,8 +34,6 @@ def test_long_and_short_prompts_go_to_their_own_pools():
 def test_a_route_whose_pools_lack_the_model_is_skipped():
     driver = two_pools(long=info(models=["other"]))
     assert driver.send(5000, model="m").route.name == "chat"
-    found = driver.controller.explain(Request(5000, model="m"))
-    assert found.skipped == [("long", "its pools do not have the model")]
     assert driver.send(model="nope").outcome is Outcome.UNKNOWN_MODEL
     assert driver.send(model="other").outcome is Outcome.NO_ROUTE
 

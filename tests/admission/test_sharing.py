@@ -147,5 +147,5 @@ def test_a_pool_is_full_by_the_demand_of_all_gateways_together():
     for controller, _ in gateways.members:
         controller.backends["b"].kv_capacity = None  # judge by arrivals, and not by what is held
     gateways.run(1)
-    assert all(pool.saturated_replicas(gateways.now) < 0.6 for pool in pools)
-    assert all(pool.full(gateways.now) for pool in pools)
+    assert all(pool.demand.replicas(gateways.now) < 0.6 for pool in pools)
+    assert all(pool.demand.fills_pool(gateways.now) for pool in pools)

@@ -1,0 +1,189 @@
+"""The gateway's own overload, on a modelled event loop."""
+
+import pytest
+
+from admission import reporting
+from admission.lag import LAG_LIMIT_S
+from admission.record import describe
+from admission.request import Gate, Outcome
+from admission.signals import EngineLoad
+from admission.status import NoticeKind
+from tests.admission.driver import Driver, info, policy, pool, route
+
+STEP_S = 0.025
+READ_S = 50e-6  # so 500 streams fill a core
+
+
+class Loop(Driver):
+    """A turn reads every stream that has a token, and the timer fires between turns."""
+
+    def __init__(self, **settings):
+        fleet = {f"main/{number}": info(kv=10**8) for number in range(4)}
+        super().__init__(policy([pool(slots=10_000)], [route(**settings)]), fleet)
+        self.lag = self.controller.lag
+        self.tick_s = self.lag.tick(0.0, self.now)
+        self.read_s = READ_S
+        self.core_share = 1.0  # of the time that it wants to run
+        self.other_work = 0.0  # as a part of a core
+        self.streams = []
+        self.waiting = []
+
+    def tick(self, worked_s, took_s):
+        self.now += took_s
+        self.tick_s = self.lag.tick(worked_s, self.now)
+
+    def turn(self):
+        turn_s = len(self.streams) * self.read_s
+        demand = turn_s / STEP_S + self.other_work
+        if demand < self.core_share:
+            self.tick(demand * self.tick_s, self.tick_s)
+        else:
+            took_s = max(turn_s / self.core_share, self.tick_s)
+            self.tick(took_s * self.core_share, took_s)
+
+    def offer(self, streams, seconds, lasting_s=4.0):
+        """Requests come at the rate that would keep so many streams open."""
+        until, due = self.now + seconds, 0.0
+        while self.now < until:
+            before = self.now
+            self.turn()
+            due += (self.now - before) * streams / lasting_s
+            self.waiting += [self.send(prompt_tokens=1) for _ in range(int(due))]
+            due %= 1
+            while self.streams and self.streams[0].first_token_at + lasting_s < self.now:
+                self.finish(self.streams.pop(0))
+            self.dispatch()
+            for ticket in self.started:
+                self.controller.first_token(ticket, self.now)
+            self.streams += self.started
+            self.started = []
+
+    @property
+    def held(self):
+        return [t for t in self.waiting if t.bound is not None and t.bound.gate is Gate.GATEWAY]
+
+    @property
+    def notices(self):
+        return [notice.kind for notice in reporting.notices(self.controller, self.now)]
+
+
+def test_an_overloaded_loop_carries_what_keeps_its_lag_small_and_sheds_the_rest():
+    loop = Loop(queue_timeout_s=0.4)
+    loop.offer(streams=1500, seconds=4)
+    for _ in range(8):
+        loop.offer(streams=1500, seconds=1)
+        assert 450 < len(loop.streams) < 700
+        assert loop.lag.lag_s < 2 * LAG_LIMIT_S
+    shed = next(ticket for ticket in loop.held if ticket.outcome is Outcome.QUEUE_TIMEOUT)
+    assert "the gateway's own CPU" in describe(shed)
+
+
+def test_the_operator_is_told_for_as_long_as_the_overload_lasts():
+    loop = Loop(queue_timeout_s=0.4)
+    loop.offer(streams=1500, seconds=5)
+    for _ in range(20):
+        loop.offer(streams=1500, seconds=0.25)
+        assert NoticeKind.GATEWAY_LAG in loop.notices
+    assert reporting.pool_statuses(loop.controller, loop.now)[0].gate is Gate.GATEWAY
+
+    loop.offer(streams=100, seconds=10)
+    assert NoticeKind.GATEWAY_LAG not in loop.notices
+    assert loop.send().lease
+
+
+def test_a_gateway_with_half_a_core_carries_half_as_much():
+    loop = Loop(queue_timeout_s=0.4)
+    loop.core_share = 0.5
+    loop.offer(streams=1000, seconds=10)
+    assert 220 < len(loop.streams) < 450
+
+
+def test_a_loop_with_room_holds_nobody():
+    loop = Loop()
+    loop.offer(streams=350, seconds=8)
+    assert 0.6 < loop.lag.busy < 0.8 and not loop.held
+
+
+def test_a_full_loop_that_does_not_lag_keeps_admitting():
+    """As under a flood of refusals, which admitting less would only feed."""
+    loop = Loop()
+    loop.offer(streams=200, seconds=5)
+    loop.other_work = 1.0
+    loop.offer(streams=200, seconds=5)
+    assert loop.lag.busy == 1 and not loop.held
+
+
+@pytest.mark.parametrize("worked_s", [0.0, 3.0], ids=["stopped", "collecting"])
+def test_one_long_pause_holds_nobody(worked_s):
+    loop = Loop()
+    loop.offer(streams=300, seconds=5)
+    loop.tick(worked_s, took_s=3.0)
+    loop.offer(streams=300, seconds=1)
+    assert not loop.held
+
+
+def test_lag_that_is_not_the_gateways_own_work_holds_nobody():
+    loop = Loop()
+    loop.offer(streams=300, seconds=5)
+    for _ in range(50):
+        loop.tick(worked_s=0.002, took_s=0.2)
+    assert loop.lag.lag_s > 0.1 and loop.send().lease
+
+
+def test_a_few_requests_are_admitted_however_bad_the_lag():
+    loop = Loop()
+    for _ in range(50):
+        loop.tick(worked_s=0.5, took_s=0.5)
+    assert all(loop.run().lease for _ in range(64))
+    assert loop.send().waiting
+
+
+def test_timeouts_are_doubted_from_before_the_timer_has_seen_a_pause_until_soon_after():
+    loop = Loop()
+    loop.offer(streams=0, seconds=1)
+    assert not loop.lag.stood_still(loop.now)
+    assert loop.lag.stood_still(loop.now + 3)
+    loop.tick(0.0, took_s=3.0)
+    assert loop.lag.stood_still(loop.now)
+    loop.offer(streams=0, seconds=1.5)
+    assert not loop.lag.stood_still(loop.now)
+
+
+def test_timeouts_are_doubted_while_every_turn_of_the_loop_is_long():
+    loop = Loop()
+    for _ in range(5):
+        loop.tick(worked_s=0.5, took_s=0.5)
+    assert loop.lag.stood_still(loop.now)
+
+
+@pytest.mark.parametrize("paused", [True, False])
+def test_late_first_tokens_teach_nothing_if_the_gateway_was_paused(paused):
+    loop = Loop()
+    tickets = [loop.send(prompt_tokens=1000) for _ in range(4)]
+    if paused:
+        loop.now += 0.5  # the sockets are read before the timer fires
+    else:
+        loop.offer(streams=0, seconds=0.5)
+    for ticket in tickets:
+        loop.controller.first_token(ticket, loop.now)
+    assert (loop.backend().speed.samples == 0) == paused
+
+
+def test_scrapes_that_are_read_late_do_not_make_the_engine_look_slow():
+    loop = Loop()
+    backend = loop.run(max_tokens=10_000).lease.backend
+
+    def scrape(late_s):
+        loop.offer(streams=0, seconds=1, lasting_s=3600)
+        steps = round(loop.now / STEP_S)
+        backend.events = steps
+        loop.now += late_s
+        load = EngineLoad(running=1, waiting=0, steps_total=steps, generated_tokens_total=steps)
+        loop.controller.observe_load(backend, load, loop.now)
+        loop.tick(0.0, took_s=0.0)
+        return backend.decode_step_s()
+
+    for _ in range(12):
+        scrape(late_s=0.0)
+    for late_s in (0.5, 1.0, 2.0, 4.0, 0.0, 0.0):
+        assert scrape(late_s) == pytest.approx(STEP_S, rel=0.02)
