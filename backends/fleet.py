@@ -22,7 +22,7 @@ from backends.health import Failure, HealthSettings, HealthState, HealthStatus
 from backends.monitor import Monitor
 from backends.upstream import Upstream
 
-TICK_S = 0.1  # fine enough for the fastest scrapes; a tick costs about 2 us a backend
+TICK_S = 0.1  # fine enough for the fastest scrapes
 
 log = logging.getLogger(__name__)
 

@@ -75,7 +75,6 @@ class Work:
 class HealthStatus:
     state: HealthState
     reason: str  # empty while healthy
-    since: float
     ejections_total: int
     frozen: bool  # ejected and silent for the stall timeout: its requests will never end
 
@@ -104,9 +103,13 @@ class Health:
 
     @property
     def status(self) -> HealthStatus:
-        return HealthStatus(
-            self.state, self._reason, self._since, self._ejections_total, self.frozen
-        )
+        return HealthStatus(self.state, self._reason, self._ejections_total, self.frozen)
+
+    @property
+    def at_rest(self) -> bool:
+        """Nothing is owed or in doubt, so the time until the next tick is no evidence."""
+        is_well = self.state is HealthState.HEALTHY and self._liveness is Liveness.PASSING
+        return is_well and not self._work.owed
 
     def wants_probe(self, now: float) -> bool:
         if now - self._probed_at < PROBE_GAP_S:
@@ -171,7 +174,7 @@ class Health:
         self._review(now)
 
     def tick(self, work: Work, now: float) -> None:
-        elapsed_s = min(now - self._ticked_at, LONGEST_TICK_S)
+        elapsed_s = 0.0 if self.at_rest else min(now - self._ticked_at, LONGEST_TICK_S)
         self._ticked_at = now
         self._work = work
         if not self.available:

@@ -32,7 +32,7 @@ from backends.upstream import Fault, Reply, Upstream, UpstreamError
 
 LIVENESS_INTERVAL_S = 2.0  # under vLLM's 5 s keep-alive, so the connection is reused
 EJECTED_LIVENESS_INTERVAL_S = 0.5  # with a probe and a re-read, a return takes under 3 s
-RESTING_SCRAPE_INTERVAL_S = 4.0  # scrapes are most of what an idle fleet costs to watch
+IDLE_SCRAPE_INTERVAL_S = 4.0  # scrapes are most of what an idle fleet costs to watch
 MODELS_INTERVAL_S = 5.0  # how soon a new adapter is routable
 FETCH_TIMEOUT_S = 2.0  # a scrape takes vLLM about 14 ms; a late one is too stale to use
 REREAD_TIMEOUT_S = 1.0  # how long a return or a start waits for metrics that may never come
@@ -81,9 +81,12 @@ class Monitor:
         self._reported = (HealthState.STARTING, False)
         self._tasks: dict[_Check, asyncio.Task[object]] = {}
         self._started_at: dict[_Check, float] = {}
+        self._rests_until = -math.inf  # ticks before this have nothing to do, unless work comes
         self._start(self._meet)
 
     def tick(self, now: float) -> None:
+        if now < self._rests_until and not self.backend.claims:
+            return
         health = self.health
         if health.state is HealthState.STARTING:
             return
@@ -93,18 +96,15 @@ class Monitor:
         health.tick(self._work(now), now)
         self._report(now)
 
-        if health.available:
-            self._start_every(LIVENESS_INTERVAL_S, self._check_liveness, now)
-            self._start_every(MODELS_INTERVAL_S, self._read_models, now)
-        else:
-            self._start_every(EJECTED_LIVENESS_INTERVAL_S, self._check_liveness, now)
-        if health.available or self._listening:
-            self._start_every(self._scrape_interval_s, self._scrape, now)
-            if health.wants_probe(now):
-                self._start(self._probe)
+        due_at = [self._start_every(*each, now) for each in self._schedule().items()]
+        self._rests_until = min(due_at) if health.at_rest else -math.inf
+        if (health.available or self._listening) and health.wants_probe(now):
+            self._start(self._probe)
 
     def note_failure(self, failure: Failure) -> None:
         now = time.monotonic()
+        if failure in (Failure.CONNECT, Failure.TIMEOUT) and self._controller.lag.stood_still(now):
+            return  # the time ran out on the gateway's own pause
         self.health.note_failure(failure, now)
         self._report(now)
 
@@ -114,10 +114,19 @@ class Monitor:
             task.cancel()
         return list(self._tasks.values())
 
-    @property
-    def _scrape_interval_s(self) -> float:
-        at_rest = self.backend.idle and self._load is not None and self._load.running == 0
-        return RESTING_SCRAPE_INTERVAL_S if at_rest else self.backend.scrape_interval_s
+    def _schedule(self) -> dict[_Check, float]:
+        """The checks that repeat in the present state, with their intervals."""
+        is_idle = self.backend.idle and self._load is not None and self._load.running == 0
+        scrape_s = IDLE_SCRAPE_INTERVAL_S if is_idle else self.backend.scrape_interval_s
+        if self.health.available:
+            return {
+                self._check_liveness: LIVENESS_INTERVAL_S,
+                self._read_models: MODELS_INTERVAL_S,
+                self._scrape: scrape_s,
+            }
+        if self._listening:
+            return {self._check_liveness: EJECTED_LIVENESS_INTERVAL_S, self._scrape: scrape_s}
+        return {self._check_liveness: EJECTED_LIVENESS_INTERVAL_S}
 
     def _work(self, now: float) -> Work:
         backend = self.backend
@@ -132,13 +141,15 @@ class Monitor:
             prefill_s=backend.prefill_owed_s(now),
         )
 
-    def _start_every(self, interval_s: float, check: _Check, now: float) -> None:
+    def _start_every(self, check: _Check, interval_s: float, now: float) -> float:
+        """Start the check if it is due, and return when it is next due."""
         if check not in self._started_at:
             # Spread the backends out, or all of their checks would land on one tick for ever.
             self._started_at[check] = now - random.random() * interval_s
         if now - self._started_at[check] >= interval_s and check not in self._tasks:
             self._started_at[check] = now
             self._start(check)
+        return self._started_at[check] + interval_s
 
     def _start(self, check: _Check) -> None:
         if check not in self._tasks:
@@ -242,6 +253,8 @@ class Monitor:
     def _report(self, now: float) -> None:
         """Pass on any change in health."""
         health = self.health
+        if not health.at_rest:
+            self._rests_until = -math.inf
         before, was_frozen = self._reported
         if (health.state, health.frozen) == self._reported:
             return

@@ -31,9 +31,7 @@ _COUNTERS = _STEPS + _GENERATED + _PROMPT + _QUERIES + _HITS + _PREEMPTIONS
 _SAMPLE = re.compile(
     rb"\nvllm:(" + b"|".join(_GAUGES + _COUNTERS) + rb")(\{[^\n]{0,8192}\})?[ \t]+(\S+)"
 )
-_CACHE_LABEL = re.compile(
-    rb'[{,] ?(kv_cache_size_tokens|num_gpu_blocks|block_size|enable_prefix_caching)="([^"]*)"'
-)
+_LABEL = re.compile(rb'[{,] ?(\w+)="([^"]*)"')
 
 _LARGEST_VALUE = 2.0**53  # past this a float no longer counts in ones, so it is not a count
 _MAX_MODELS = 4096  # a server may hold many adapters, but the table must have a bound
@@ -110,7 +108,7 @@ def _describe_cache(label_texts: list[bytes], engines_seen: int) -> BackendInfo 
         kv_cache_tokens = blocks * block_tokens
 
     info = BackendInfo(
-        kv_cache_tokens=kv_cache_tokens,
+        kv_cache_tokens=_count(kv_cache_tokens),
         engines=engines,
         prefix_caching=configs[0].get(b"enable_prefix_caching") != b"False",
     )
@@ -119,7 +117,7 @@ def _describe_cache(label_texts: list[bytes], engines_seen: int) -> BackendInfo 
 
 @lru_cache(maxsize=256)  # the text is over a kilobyte, and the same on every scrape
 def _cache_labels(text: bytes) -> dict[bytes, bytes]:
-    return dict(_CACHE_LABEL.findall(text))
+    return dict(_LABEL.findall(text))
 
 
 def _count(value: object) -> int | None:

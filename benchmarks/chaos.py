@@ -50,10 +50,10 @@ AFTERMATH_S = 5.0
 LEDGER = (
     "weir_queue_depth",
     "weir_queue_bytes",
-    "weir_backend_requests",
+    "weir_backend_requests_running",
     "weir_backend_slots_used",
     "weir_backend_prefill_backlog_tokens",
-    "weir_backend_kv_tokens",
+    "weir_backend_kv_used_tokens",
 )
 
 

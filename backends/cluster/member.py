@@ -8,7 +8,6 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from admission.controller import Controller
 from admission.policy import Mode
@@ -16,6 +15,7 @@ from admission.shares import ROUND_S, SETTLE_S, Claims
 from admission.sharing import Report, Sharing
 from backends.cluster.announcer import Announcer
 from backends.cluster.orders import Orders
+from backends.cluster.peers import PeerReader
 from backends.cluster.records import HintBatch, Knowledge, decode, encode
 from backends.cluster.settings import RedisSettings
 from backends.cluster.status import ClusterStatus, GatewaySummary
@@ -53,6 +53,7 @@ class Cluster:
         self._sharing = Sharing(controller, self.name, on_sent=sent.set)
         self._store = Store(settings, self.name)
         self._announcer = Announcer(self.name, self._store, self._sharing, sent)
+        self._peers = PeerReader(controller.backends)
         self._orders = Orders()
         self._mode: Mode | None = None  # the override, as last seen or set from here
         self._report = Report(Claims(0, {}))
@@ -81,19 +82,21 @@ class Cluster:
             self._order_mode()
             last = self._sharing.report(time.monotonic())
             report = Report(Claims(last.claims.round, {}), tenants=last.tenants, left=True)
-            writes = Writes(encode(report), orders=self._orders.unwritten, hints=self._hints())
+            writes = Writes(
+                encode(report),
+                orders=self._orders.unwritten,
+                hints=self._hints(),
+                learned=self._knowledge(),
+            )
             with contextlib.suppress(StoreError):  # then the others wait for our shares to lapse
-                await self._store.exchange(replace(writes, learned=self._knowledge()))
+                await self._store.exchange(writes)
         await self._store.close()
 
     def status(self) -> ClusterStatus:
-        rebalancer = self._sharing.rebalancer
-        gateways = [_summary(self.name, self._report, own=True, age_s=0.0)]
-        gateways += [
-            _summary(name, report, own=False, age_s=rebalancer.peers[name].silent_s)
-            for name, report in self._sharing.live_peers.items()
-        ]
-        return ClusterStatus(self._connected, self._error, gateways)
+        reports = {self.name: self._report} | self._sharing.live_peers
+        gateways = [_summary(name, report, name == self.name) for name, report in reports.items()]
+        unreadable = tuple(sorted(self._peers.unreadable & reports.keys()))
+        return ClusterStatus(self._connected, self._error, gateways, unreadable)
 
     async def _run(self) -> None:
         while not self._leaving:
@@ -131,8 +134,7 @@ class Cluster:
         self._connected, self._error = True, None
 
         reads.reports.pop(self.name, None)
-        decoded = {name: decode(data, Report) for name, data in reads.reports.items()}
-        reports = {name: report for name, report in decoded.items() if report is not None}
+        reports = self._peers.read(reads.reports, self._sharing.peers, self._report.claims)
         known = set(self._sharing.live_peers)
         self._gone = self._sharing.hear(reports, reads.remembered, time.monotonic())
         for name in sorted(known ^ self._sharing.live_peers.keys()):
@@ -190,9 +192,7 @@ class Cluster:
             self._controller.set_mode(self._mode, time.monotonic())
 
 
-def _summary(name: str, report: Report, own: bool, age_s: float) -> GatewaySummary:
+def _summary(name: str, report: Report, own: bool) -> GatewaySummary:
     fractions = [stake.claim.fraction for stake in report.claims.stakes.values()]
     share = sum(fractions) / max(len(fractions), 1)
-    return GatewaySummary(
-        name, own, report.running, report.waiting, share, age_s, report.demand_replicas
-    )
+    return GatewaySummary(name, own, report.running, report.waiting, share)

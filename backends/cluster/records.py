@@ -1,8 +1,10 @@
-"""What is stored in Redis, as MessagePack. A change that older gateways would misread needs a new
-`store.FORMAT`; a field with a default may be added to a dataclass without one.
+"""What is stored in Redis, as MessagePack.
+
+A field with a default may be added to a dataclass, though not to a NamedTuple. Any change that
+older gateways would misread needs a new `store.FORMAT`. Gateways of that format must go on writing
+to this one's `gateways` key while it has live entries: see `peers`.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -49,24 +51,29 @@ def decode(data: bytes, kind: type[Record]) -> Record | None:
         record = msgspec.msgpack.decode(data, type=kind)
     except (ValueError, RecursionError):
         return None
-    return record if all(0 <= amount < _LARGEST for amount in _amounts(record)) else None
+    amounts = _amounts(record)
+    # A NaN can hide from `min`, but it spoils the sum.
+    return record if min(amounts, default=0) >= 0 and sum(amounts) < _LARGEST else None
 
 
-def _amounts(record: object) -> Iterator[float]:
+def _amounts(record: object) -> list[float]:
     """The numbers that would go into the ledger unchecked."""
     if isinstance(record, Order):
-        yield record.given_at
-    elif isinstance(record, HintBatch):
-        yield from (hint.prefix_tokens for hint in record.hints)
-    elif isinstance(record, Announcement):
-        for sent in record.sent.values():
-            yield from sent
-    elif isinstance(record, Report):
-        for (slots, fraction), demand in record.claims.stakes.values():
-            yield from (slots, fraction, demand)
-        yield from record.demand_replicas.values()
-        for load in record.loads.values():
-            yield from (amount or 0 for amount in load)
-        for open_requests, requests, tokens in record.tenants.values():
-            yield from (open_requests, requests.used, tokens.used)
-            yield from (abs(requests.total), abs(tokens.total))
+        return [record.given_at]
+    if isinstance(record, HintBatch):
+        return [hint.prefix_tokens for hint in record.hints]
+    if isinstance(record, Announcement):
+        return [amount for sent in record.sent.values() for amount in sent]
+    return _report_amounts(record) if isinstance(record, Report) else []
+
+
+def _report_amounts(report: Report) -> list[float]:
+    amounts = [report.running, report.waiting, *report.demand_replicas.values()]
+    for (slots, fraction), demand in report.claims.stakes.values():
+        amounts += (slots, fraction, demand)
+    for sequences, kv_tokens, tpot_s in report.loads.values():
+        amounts += (sequences, kv_tokens, tpot_s or 0)
+    for open_requests, requests, tokens in report.tenants.values():
+        amounts += (open_requests, requests.used, tokens.used)
+        amounts += (abs(requests.total), abs(tokens.total))  # refunds can make them negative
+    return amounts

@@ -18,10 +18,11 @@ from starlette.routing import Route
 
 from admission.policy import Mode, Policy
 from gateway.admin.guard import Guard
-from gateway.config.writer import policy_to_yaml
+from gateway.config.writer import policy_yaml_pieces
 from gateway.telemetry import metrics
 from gateway.telemetry.history import KEPT_POINTS, STEP_S
 from gateway.telemetry.logs import encode_json
+from gateway.telemetry.slices import in_slices
 from gateway.telemetry.snapshot import take_snapshot
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
+_WRONG_PORT = "This is the admin port. Clients use the listen address."
 _ASSET_FOLDERS = (files("gateway.admin") / "dashboard", files("capacity") / "vendor" / "uplot")
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -72,10 +74,10 @@ def admin_app(gateway: "Gateway") -> Starlette:
         "/assets/{name}": admin.asset,
         "/metrics": admin.metrics,
         "/api/status": admin.status,
-        "/api/history": admin.history,
         "/api/decisions": admin.decisions,
         "/api/policy": admin.policy,
-        "/api/access": admin.access,
+        "/dashboard/history": admin.history,
+        "/dashboard/access": admin.access,
     }
     changes = {"/api/drain": admin.drain, "/api/undrain": admin.undrain, "/api/mode": admin.mode}
     routes = [Route(path, admin.guarded(handler)) for path, handler in reads.items()]
@@ -119,14 +121,15 @@ class _Admin:
 
     async def metrics(self, request: Request) -> Response:
         telemetry = self._gateway.telemetry
+        status = await take_snapshot(self._gateway)
         telemetry.tally.follow(self._gateway.controller.policy)
-        status = take_snapshot(self._gateway, time.monotonic())
-        page = metrics.collect(status, telemetry, self._gateway.settings.autoscaling)
-        # Rendering is most of the work. In a thread, it takes turns with the streams.
-        return Response(await asyncio.to_thread(page.render), 200, _HEADERS, metrics.CONTENT_TYPE)
+        pieces = await in_slices(
+            metrics.page(status, telemetry, self._gateway.settings.autoscaling)
+        )
+        return Response("".join(pieces), 200, _HEADERS, metrics.CONTENT_TYPE)
 
     async def status(self, request: Request) -> Response:
-        return _json(take_snapshot(self._gateway, time.monotonic()))
+        return _json(await take_snapshot(self._gateway))
 
     async def history(self, request: Request) -> Response:
         points = self._gateway.telemetry.history.points_after(_number(request, "after", 0))
@@ -141,8 +144,9 @@ class _Admin:
         return _json({"decisions": decisions})
 
     async def policy(self, request: Request) -> Response:
-        text = policy_to_yaml(_without_secrets(self._gateway.controller.policy))
-        return Response(text, 200, _HEADERS, "text/plain")
+        policy = _without_secrets(self._gateway.controller.policy)
+        pieces = await in_slices(policy_yaml_pieces(policy))
+        return Response("".join(pieces), 200, _HEADERS, "text/plain")
 
     async def access(self, request: Request) -> Response:
         return _json({"changes": self._guard().changes})
@@ -159,8 +163,8 @@ class _Admin:
             raise HTTPException(404, f"No backend is named {name}. /api/status lists them.")
         _audit(request, "drain" if draining else "undrain", name)
         backend = self._gateway.controller.backends.get(name)
-        requests = backend.requests if backend else 0
-        return _json({"backend": name, "drained": draining, "requests": requests})
+        running = backend.requests if backend else 0
+        return _json({"backend": name, "drained": draining, "running": running})
 
     async def mode(self, request: Request) -> Response:
         mode = (await _order(request, ModeOrder)).mode
@@ -215,4 +219,6 @@ def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) 
 
 async def _error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return _json({"error": error.detail}, error.status_code, dict(error.headers or {}))
+    is_for_clients = error.status_code == 404 and request.scope["path"].startswith("/v1/")
+    message = _WRONG_PORT if is_for_clients else error.detail
+    return _json({"error": message}, error.status_code, dict(error.headers or {}))

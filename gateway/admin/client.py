@@ -64,7 +64,7 @@ class AdminClient:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise AdminError(
                 f"No gateway answers at {self.url} ({error or type(error).__name__})."
-                " Give its admin_listen address with --admin."
+                " Give its admin_listen address with --admin-url."
             ) from None
         if reply.status_code == 401 and method == "POST":
             raise AdminError("The gateway wants its admin token: set WEIR_ADMIN_TOKEN to it.")

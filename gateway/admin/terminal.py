@@ -35,8 +35,8 @@ def render_status(status: Status, problems: list[Decision], everything: bool) ->
         _diagnosis(status),
         _routes(status),
         _pools(status),
+        _backends(status, most_rows),
     ]
-    parts.append(_backends(status, most_rows))
     if status.tenants:
         parts.append(_tenants(status, most_rows))
     if problems:
@@ -81,6 +81,8 @@ def _heading(status: Status) -> Iterator[RenderableType]:
         f" target, {_rate(status, traffic.shed)} shed, {_rate(status, traffic.failed)} failed"
     )
     yield _text(f"Last {status.window_s:.0f} s: {rates}", "bold")
+    loop = f"{status.loop_busy:.0%} busy, lags by up to {status.loop_lag_s * 1000:,.0f} ms"
+    yield _text(f"Event loop: {loop}", "dim")
     if status.gateways > 1:
         yield _text(f"This is one of {status.gateways} gateways. Traffic and ledgers are its own.")
 
@@ -137,7 +139,7 @@ def _backends(status: Status, most: int | None) -> Table:
 
 def _state(backend: BackendView) -> str:
     if backend.draining:
-        return "draining" if backend.requests else "drained"
+        return "draining" if backend.running else "drained"
     if backend.health is HealthState.HEALTHY and backend.stale:
         return "no metrics"
     return backend.health.value

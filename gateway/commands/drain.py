@@ -15,7 +15,7 @@ from gateway.commands.status import AdminUrl
 from gateway.telemetry.logs import printable
 from gateway.telemetry.status import Status
 
-POLL_S = 0.25
+POLL_S = 0.5
 # Other gateways hear of a drain through Redis. Only a scrape this long after it shows them gone.
 PEER_DELAY_S = 2.0
 
@@ -25,11 +25,12 @@ def drain(
     undo: Annotated[bool, typer.Option("--undo", help="Put it back.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Return once it is empty.")] = False,
     timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Wait, but fail after this long.")
+        str | None, typer.Option(metavar="TIME", help="Wait, but fail after this long.")
     ] = None,
-    admin: AdminUrl = DEFAULT_ADMIN_URL,
-    token: Annotated[
-        str | None, typer.Option(envvar="WEIR_ADMIN_TOKEN", help="The gateway's admin_token.")
+    admin_url: AdminUrl = DEFAULT_ADMIN_URL,
+    admin_token: Annotated[
+        str | None,
+        typer.Option(envvar="WEIR_ADMIN_TOKEN", metavar="TOKEN", help="The gateway's admin_token."),
     ] = None,
 ) -> None:
     """Send a backend no new requests. Those that it has run to their end."""
@@ -41,12 +42,15 @@ def drain(
     except ValueError as error:
         fail(f"--timeout {error}")
     try:
-        with AdminClient(admin, token) as client:
+        with AdminClient(admin_url, admin_token) as client:
             name = _resolve(client.status(), backend)
             client.set_drained(name, not undo)
             _say(f"{name} is no longer drained." if undo else f"{name} takes no new requests.")
+            status = client.status()
+            if _is_cut_off(status):
+                _say("Redis is lost, so the other gateways will hear of this only when it is back.")
             if not undo:
-                _warn_if_last(client.status(), name)
+                _warn_if_last(status, name)
             if wait:
                 _wait_until_empty(client, name, timeout_s)
     except AdminError as error:
@@ -68,11 +72,15 @@ def _resolve(status: Status, given: str) -> str:
     raise AdminError(f"No backend is named {given}. {hint}")
 
 
+def _is_cut_off(status: Status) -> bool:
+    return status.cluster is not None and not status.cluster.connected
+
+
 def _warn_if_last(status: Status, name: str) -> None:
     for backend in status.backends:
         if backend.name == name:
             peers = [each for each in status.backends if each.pool == backend.pool]
-            if not any(each.available and not each.draining for each in peers):
+            if not any(each.available for each in peers):
                 _say(f"Pool {backend.pool} now has no backend that takes traffic.")
 
 
@@ -95,8 +103,10 @@ def _left_to_wait_for(status: Status, name: str, waited_s: float) -> str | None:
         return None
     if not backend.draining:
         raise AdminError(f"{name} was put back before it was empty.")
-    if backend.requests:
-        return f"{backend.requests} request{'' if backend.requests == 1 else 's'}"
+    if backend.running:
+        return f"{backend.running} request{'' if backend.running == 1 else 's'}"
+    if _is_cut_off(status) and status.gateways > 1:
+        return "Redis, without which other gateways still send it requests"
     if status.gateways == 1 or backend.health is HealthState.EJECTED:
         return None
     # The ledger holds this gateway's requests only. The engine counts everybody's.

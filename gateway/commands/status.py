@@ -21,12 +21,12 @@ MATCHES_SHOWN = 20
 
 AdminUrl = Annotated[
     str,
-    typer.Option("--admin", envvar="WEIR_ADMIN_URL", metavar="URL", help="The admin address."),
+    typer.Option("--admin-url", envvar="WEIR_ADMIN_URL", metavar="URL", help="The admin address."),
 ]
 
 
 def status(
-    admin: AdminUrl = DEFAULT_ADMIN_URL,
+    admin_url: AdminUrl = DEFAULT_ADMIN_URL,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until interrupted.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON; with --watch, one object a line.")
@@ -34,15 +34,15 @@ def status(
     everything: Annotated[
         bool, typer.Option("--all", help="List every backend and tenant.")
     ] = False,
-    request: Annotated[
+    request_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Explain a recent request instead.")
     ] = None,
 ) -> None:
     """Show whether targets are being met, who is being shed, and why."""
     try:
-        with AdminClient(admin) as client, contextlib.suppress(KeyboardInterrupt):
-            if request is not None:
-                _explain(client, request, as_json)
+        with AdminClient(admin_url) as client, contextlib.suppress(KeyboardInterrupt):
+            if request_id is not None:
+                _explain(client, request_id, as_json)
             elif as_json:
                 _print_json(client.status(), one_line=watch)
                 while watch:

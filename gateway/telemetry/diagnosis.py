@@ -7,6 +7,7 @@ from typing import NamedTuple
 from admission.policy import Mode
 from admission.request import Gate, Outcome
 from admission.status import NoticeKind
+from backends.cluster.status import ClusterStatus
 from backends.health import HealthState
 from gateway.telemetry.history import Traffic
 from gateway.telemetry.status import BackendView, Finding, PoolView, RouteView, Severity, Status
@@ -16,6 +17,7 @@ NOTABLE_SHED_SHARE = 0.01
 NOTABLE_MISSED_SHARE = 0.05
 NOTABLE_CLIENT_ERROR_SHARE = 0.1  # a few bad requests are normal, and no fault of the fleet
 CRITICAL_SHARE = 0.1
+NOTABLE_LOOP_BUSY = 0.7  # a little under where the gateway gate begins to act
 NOTABLE_WAIT_S = 5.0  # a sixth of the default queue timeout
 # Scrapes lag the ledger, so engines count as idle only when they hold far less than was sent.
 IDLE_ENGINE_SHARE = 0.25
@@ -83,6 +85,7 @@ def diagnose(status: Status) -> list[Finding]:
         *_tenants(status),
         *_client_errors(status.traffic),
         *(Finding(Severity.WARNING, _sentence(notice.message)) for notice in status.notices),
+        *_cluster(status.cluster),
         *_gateway(status),
         *_observed(status),
     ]
@@ -112,41 +115,48 @@ def _has_target(route: RouteView) -> bool:
 
 def _pool(status: Status, pool: PoolView) -> Iterator[Finding]:
     backends = [backend for backend in status.backends if backend.pool == pool.name]
-    serving = [backend for backend in backends if backend.available and not backend.draining]
-    if not serving:
-        yield _pool_is_out(pool, backends)
-        return
+    serving = [backend for backend in backends if backend.available]
     routes = [route for route in status.routes if pool.name in route.pools]
     lacking = pool.replicas_wanted - len(serving)
-    shed_share = _overload_sheds(pool.traffic) / max(pool.traffic.ended, 1)
-    missed_share = _missed_share(pool.traffic)
-    symptoms = []
-    if shed_share >= NOTABLE_SHED_SHARE:
-        shed_routes = _names([route.name for route in routes if _overload_sheds(route.traffic)])
-        whose = f" ({shed_routes})" if shed_routes and len(status.routes) > 1 else ""
-        symptoms.append(f"shedding {_percent(shed_share)} of its requests{whose}")
-    if missed_share > NOTABLE_MISSED_SHARE:
-        symptoms.append(f"missing targets on {_percent(missed_share)} of its answers")
-    overdue = sum(route.late for route in routes if not route.background)
-    if not symptoms and overdue > NOTABLE_MISSED_SHARE * pool.traffic.ended:
-        symptoms.append(f"holding {_count(overdue, 'request')} past the TTFT target")
-    elif not symptoms and (stuck := [route for route in routes if _has_standing_queue(route)]):
-        longest_s = max(route.oldest_wait_s for route in stuck)
-        symptoms.append(f"keeping requests waiting for up to {longest_s:,.0f} s")
-    if symptoms:
-        is_critical = max(shed_share, missed_share) >= CRITICAL_SHARE
+    if not serving:
+        yield _pool_is_out(pool, backends)
+    elif symptoms := _losses(status, pool, routes) or _waits(pool, routes):
+        worst_share = max(_shed_share(pool.traffic), _missed_share(pool.traffic))
         cause = _cause(pool, routes, serving)
-        summary = f"Pool {pool.name} is {' and '.join(symptoms)}."
+        advice = _advice(cause, lacking, pool, routes)
+        if (cause is None or cause.replicas_help) and _lag_spoils_tpot(status, routes):
+            advice += " But first rule out the gateway's own lag."
         yield Finding(
-            Severity.CRITICAL if is_critical else Severity.WARNING,
-            summary,
-            advice=_advice(cause, lacking, pool, routes),
+            Severity.CRITICAL if worst_share >= CRITICAL_SHARE else Severity.WARNING,
+            f"Pool {pool.name} is {symptoms}.",
+            advice,
             cause="" if cause is None else f"It is bound by {cause.name}.",
         )
     elif lacking > 0 and pool.traffic.ended:
         summary = f"Pool {pool.name} has less headroom than its margins call for."
         advice = f"It wants {pool.replicas_wanted} replicas and has {len(serving)}."
         yield Finding(Severity.INFO, summary, advice)
+
+
+def _losses(status: Status, pool: PoolView, routes: list[RouteView]) -> str:
+    """What ended requests have suffered, if anything."""
+    losses = []
+    if (share := _shed_share(pool.traffic)) >= NOTABLE_SHED_SHARE:
+        names = _names([route.name for route in routes if _shed_share(route.traffic)])
+        whose = f" ({names})" if names and len(status.routes) > 1 else ""
+        losses.append(f"shedding {_percent(share)} of its requests{whose}")
+    if (share := _missed_share(pool.traffic)) > NOTABLE_MISSED_SHARE:
+        losses.append(f"missing targets on {_percent(share)} of its answers")
+    return " and ".join(losses)
+
+
+def _waits(pool: PoolView, routes: list[RouteView]) -> str:
+    """What waiting requests are suffering, if anything."""
+    overdue = sum(route.late for route in routes if not route.background)
+    if overdue > NOTABLE_MISSED_SHARE * pool.traffic.ended:
+        return f"holding {_count(overdue, 'request')} past the TTFT target"
+    waits_s = [route.oldest_wait_s for route in routes if _has_standing_queue(route)]
+    return f"keeping requests waiting for up to {max(waits_s):,.0f} s" if waits_s else ""
 
 
 def _has_standing_queue(route: RouteView) -> bool:
@@ -170,9 +180,9 @@ def _missed_share(traffic: Traffic) -> float:
     return (traffic.completed - traffic.in_target) / max(traffic.completed, 1)
 
 
-def _overload_sheds(traffic: Traffic) -> int:
+def _shed_share(traffic: Traffic) -> float:
     """A tenant over its quota says nothing about capacity."""
-    return traffic.shed - traffic.outcomes.get(Outcome.RATE_LIMITED, 0)
+    return (traffic.shed - traffic.outcomes.get(Outcome.RATE_LIMITED, 0)) / max(traffic.ended, 1)
 
 
 def _cause(pool: PoolView, routes: list[RouteView], serving: list[BackendView]) -> Cause | None:
@@ -219,7 +229,7 @@ def _backends(backends: list[BackendView]) -> Iterator[Finding]:
         advice = "Traffic flows on Weir's own ledger, uncorrected. Check that /metrics answers."
         yield _about(stale, Severity.WARNING, "giving no fresh metrics", advice)
     if drained := [each for each in backends if each.drained]:
-        left = sum(each.requests for each in drained)
+        left = sum(each.running for each in drained)
         state = f"draining, with {_count(left, 'request')} left" if left else "drained"
         yield _about(drained, Severity.INFO, state, "")
 
@@ -254,23 +264,38 @@ def _client_errors(traffic: Traffic) -> Iterator[Finding]:
 
 
 def _lag(status: Status) -> Iterator[Finding]:
-    """Lag that is too small for admission to act on can still spoil a tight TPOT."""
+    """What comes short of the gateway gate's notice. Lag alone can still spoil a tight TPOT."""
     if any(notice.kind is NoticeKind.GATEWAY_LAG for notice in status.notices):
         return
-    if any(
-        _missed_share(route.traffic) > NOTABLE_MISSED_SHARE
-        and status.loop_lag_s > (route.slo.tpot_s or math.inf)
-        for route in status.routes
-    ):
+    if status.loop_busy >= NOTABLE_LOOP_BUSY:
+        summary = f"The gateway's event loop is {_percent(status.loop_busy)} busy."
+        yield Finding(Severity.INFO, summary, "It has little room for a burst: add a gateway.")
+    if _lag_spoils_tpot(status, status.routes):
         summary = f"The gateway's event loop lags by up to {status.loop_lag_s * 1000:,.0f} ms."
         advice = "That is more than a TPOT target, so check its CPU before adding replicas."
         yield Finding(Severity.WARNING, summary, advice)
 
 
-def _gateway(status: Status) -> Iterator[Finding]:
-    if status.cluster is not None and not status.cluster.connected:
+def _lag_spoils_tpot(status: Status, routes: list[RouteView]) -> bool:
+    return any(
+        _missed_share(route.traffic) > NOTABLE_MISSED_SHARE
+        and status.loop_lag_s > (route.slo.tpot_s or math.inf)
+        for route in routes
+    )
+
+
+def _cluster(cluster: ClusterStatus | None) -> Iterator[Finding]:
+    if cluster is not None and not cluster.connected:
+        summary = _sentence(f"Redis cannot be used: {cluster.error or 'it has not answered yet'}")
         advice = "This gateway keeps to its last share of the fleet, and rejoins by itself."
-        yield Finding(Severity.WARNING, "Redis cannot be reached.", advice)
+        yield Finding(Severity.WARNING, summary, advice)
+    if cluster is not None and cluster.unreadable:
+        summary = f"The reports of gateway {_names(cluster.unreadable)} cannot be read."
+        advice = "It is left an equal share, whatever it uses. Run one version of Weir on all."
+        yield Finding(Severity.WARNING, summary, advice)
+
+
+def _gateway(status: Status) -> Iterator[Finding]:
     for source, error in status.discovery_errors.items():
         summary = _sentence(f"Discovery of {source} is failing: {error}")
         yield Finding(Severity.WARNING, summary, "The last known backends stay in use.")

@@ -28,7 +28,7 @@ FAILURES = frozenset({Outcome.BACKEND_FAILED, Outcome.BACKEND_TIMEOUT, Outcome.N
 Key = TypeVar("Key")
 
 
-class Traffic(msgspec.Struct, frozen=True):
+class Traffic(msgspec.Struct, frozen=True, gc=False):
     """Numbers of requests."""
 
     offered: int = 0  # arrived, except for a pool; all the others count requests that ended
@@ -58,16 +58,15 @@ NO_TRAFFIC = Traffic()
 
 def traffic_of(counts: Counts, unfinished: int = 0) -> Traffic:
     outcomes = dict(counts.outcomes)
-    if not outcomes and not unfinished:
-        return NO_TRAFFIC
-    return Traffic(
-        offered=sum(outcomes.values()) + unfinished,
-        completed=outcomes.get(Outcome.COMPLETED, 0),
-        in_target=counts.in_target,
-        shed=sum(count for outcome, count in outcomes.items() if outcome in SHEDS),
-        failed=sum(count for outcome, count in outcomes.items() if outcome in FAILURES),
-        outcomes=outcomes,
-    )
+    ended = shed = failed = 0
+    for outcome, count in outcomes.items():
+        ended += count
+        if outcome in SHEDS:
+            shed += count
+        elif outcome in FAILURES:
+            failed += count
+    completed = outcomes.get(Outcome.COMPLETED, 0)
+    return Traffic(ended + unfinished, completed, counts.in_target, shed, failed, outcomes)
 
 
 class Latencies(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -75,7 +74,7 @@ class Latencies(msgspec.Struct, frozen=True, omit_defaults=True):
 
     ttft_s: list[float] | None = None
     tpot_s: list[float] | None = None
-    token_gap_s: list[float] | None = None
+    itl_s: list[float] | None = None
 
 
 class Point(msgspec.Struct, frozen=True):
@@ -101,9 +100,14 @@ class Window:
     total: Traffic
     routes: Mapping[str, Traffic]
     pools: Mapping[str, Traffic]
-    tenants: Mapping[str, Traffic]
     latencies: Mapping[str, Latencies]
     would: Mapping[str, dict[str, int]]  # by route
+    _tenants_before: Mapping[str, Traffic]
+    _tenants_after: Mapping[str, Traffic]
+
+    def tenant(self, name: str) -> Traffic:
+        """Worked out on demand, since there may be thousands."""
+        return _change(name, self._tenants_after, self._tenants_before)
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,10 +199,11 @@ def _between(start: _Reading, end: _Reading) -> Window:
         seconds=end.at - start.at,
         total=end.total.since(start.total),
         routes=routes,
-        pools=_each_since(end.pools, start.pools),
-        tenants=_each_since(end.tenants, start.tenants),
+        pools={name: _change(name, end.pools, start.pools) for name in end.pools},
         latencies=latencies,
         would=would,
+        _tenants_before=start.tenants,
+        _tenants_after=end.tenants,
     )
 
 
@@ -209,14 +214,12 @@ def _percentiles_s(after: list[int], before: list[int]) -> list[float] | None:
     return values_s and [round(value_s, 4) for value_s in values_s]
 
 
-def _each_since(after: Mapping[str, Traffic], before: Mapping[str, Traffic]) -> dict[str, Traffic]:
-    changes = {}
-    for name, traffic in after.items():
-        earlier = before.get(name, NO_TRAFFIC)
-        if traffic != earlier:
-            restarted = traffic.ended < earlier.ended  # removed by a reload, then added again
-            changes[name] = traffic if restarted else traffic.since(earlier)
-    return changes
+def _change(name: str, after: Mapping[str, Traffic], before: Mapping[str, Traffic]) -> Traffic:
+    traffic, earlier = after.get(name, NO_TRAFFIC), before.get(name, NO_TRAFFIC)
+    if traffic == earlier:
+        return NO_TRAFFIC
+    restarted = traffic.ended < earlier.ended  # removed by a reload, then added again
+    return traffic if restarted else traffic.since(earlier)
 
 
 def _growth(after: Mapping[Key, int], before: Mapping[Key, int]) -> dict[Key, int]:

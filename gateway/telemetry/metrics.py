@@ -1,23 +1,16 @@
 """Prometheus metrics, worked out at each scrape, so a series goes away with its route or backend.
 
 Labels hold names from the policy, backend addresses and members of enums: nothing a client chose.
-A figure that is unknown has no sample.
+A figure that is unknown has no sample. The text is written here, because prometheus-client takes
+about ten times as long over a page, which for a large fleet would stall every stream.
 """
 
 import importlib.metadata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.registry import Collector
 
 from admission.policy import Mode
 from admission.request import SHEDS, Gate, Outcome
@@ -25,7 +18,7 @@ from backends.health import HealthState
 from capacity.headroom import Headroom
 from gateway.telemetry.hub import Telemetry
 from gateway.telemetry.logs import dropped_lines_total
-from gateway.telemetry.status import Status
+from gateway.telemetry.status import Reloads, Status
 from gateway.telemetry.tally import NO_ROUTE, RouteTally, Tally
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -33,7 +26,7 @@ _VERSION = importlib.metadata.version("weir-gateway")
 _PROCESS = ProcessCollector(namespace="weir", registry=None)
 _WOULD = ("queued", *sorted(SHEDS))
 
-Samples = Iterable[tuple[Sequence[str], float | None]]
+Samples = Iterable[tuple[str, float | None]]  # each with the text of its labels
 
 
 class Figure(NamedTuple):
@@ -50,14 +43,13 @@ _ROUTE_TOTALS = (
     Figure("requests_borrowed_total", "borrowed", "Requests that ran in a borrowed pool."),
     Figure("prompt_tokens_total", "prompt_tokens", "Estimated prompt tokens sent to backends."),
     Figure("output_tokens_total", "output_tokens", "Output tokens of ended requests."),
-    Figure("ttft_underpredictions_total", "ttft_underpredicted", "TTFTs above the prediction."),
 )
 # With the least and the greatest bucket bound, in seconds.
 _ROUTE_HISTOGRAMS = (
     (Figure("queue_wait_seconds", "queue", "Time that started requests waited."), 0.001, 60),
     (Figure("ttft_seconds", "ttft", "Time to first token, from arrival."), 0.01, 100),
     (Figure("tpot_seconds", "tpot", "Mean time per output token of a stream."), 0.002, 1),
-    (Figure("token_gap_seconds", "token_gap", "Gaps between tokens, sampled."), 0.002, 5),
+    (Figure("itl_seconds", "token_gap", "Gaps between tokens, sampled."), 0.002, 5),
     (Figure("request_duration_seconds", "duration", "Time to complete a request."), 0.1, 1000),
     (Figure("ttft_prediction_error_seconds", "ttft_error", "Absolute TTFT error."), 0.002, 10),
 )
@@ -69,7 +61,7 @@ _ROUTES = (
     Figure("requests_running", "running", "Requests that hold a lease."),
     Figure("ttft_target_seconds", "slo.ttft_s", "The route's TTFT target."),
     Figure("tpot_target_seconds", "slo.tpot_s", "The route's TPOT target."),
-    Figure("token_gap_target_seconds", "slo.itl_s", "The route's target for gaps between tokens."),
+    Figure("itl_target_seconds", "slo.itl_s", "The route's target for gaps between tokens."),
 )
 _POOLS = (
     Figure("pool_backends", "backends", "Backends in the pool."),
@@ -78,28 +70,32 @@ _POOLS = (
     Figure("pool_replicas_wanted", "replicas_wanted", "All gateways' demand, with margins."),
 )
 _BACKENDS = (
-    Figure("backend_available", "available", "1 if it is healthy enough to take traffic."),
+    Figure(
+        "backend_available", "available", "1 if it takes traffic: it is healthy, and not drained."
+    ),
     Figure("backend_draining", "draining", "1 if it is drained, or has left its pool."),
     Figure("backend_ejections_total", "ejections_total", "Times that it was ejected."),
-    Figure("backend_requests", "requests", "Leases on it."),
+    Figure("backend_requests_running", "running", "Leases on it."),
     Figure("backend_slots_used", "slots_used", "Sequences in flight, by the ledger."),
     Figure("backend_slots_limit", "slots_limit", "Sequences allowed."),
     Figure("backend_prefill_backlog_tokens", "backlog_tokens", "Prompt tokens not yet prefilled."),
     Figure("backend_prefill_backlog_limit_tokens", "backlog_limit_tokens", "Backlog allowed."),
-    Figure("backend_kv_tokens", "kv_tokens", "KV tokens in use, by the ledger."),
+    Figure("backend_kv_used_tokens", "kv_tokens", "KV tokens in use, by the ledger."),
     Figure("backend_kv_peak_tokens", "kv_peak_tokens", "KV tokens at the projected peak."),
     Figure("backend_kv_limit_tokens", "kv_limit_tokens", "KV tokens allowed."),
     Figure("backend_decode_step_seconds", "decode_step_s", "Learned step time at this batch."),
     Figure("backend_prefill_tokens_per_second", "prefill_tokens_per_s", "Learned prefill speed."),
-    Figure("backend_ttft_margin_seconds", "ttft_margin_s", "Margin added to TTFT predictions."),
-    Figure("backend_tpot_in_force_seconds", "tpot_in_force_s", "The TPOT that it is paced to."),
+    Figure("backend_tpot_target_seconds", "tpot_in_force_s", "The TPOT that it is paced to."),
     Figure("backend_metrics_stale", "stale", "1 if its metrics cannot be read or believed."),
     Figure("backend_metrics_age_seconds", "load_age_s", "Time since its last good scrape."),
-    Figure("backend_engine_running", "engine_running", "Running sequences, by the engine."),
-    Figure("backend_engine_waiting", "engine_waiting", "Waiting sequences, by the engine."),
+    Figure("backend_engine_requests_running", "engine_running", "Running, by the engine."),
+    Figure("backend_engine_requests_waiting", "engine_waiting", "Waiting, by the engine."),
     Figure("backend_engine_kv_usage_ratio", "engine_kv_usage", "KV use, by the engine."),
-    Figure("backend_preemptions_total", "preemptions_total", "Preemptions, by the engine."),
-    Figure("backend_cache_hit_ratio", "cache_hit_rate", "Recent prefix cache hits, in tokens."),
+    Figure("backend_engine_preemptions_total", "preemptions_total", "Preemptions, by the engine."),
+    Figure("backend_engine_cache_hit_ratio", "cache_hit_rate", "Recent prefix cache hits."),
+)
+_TENANT_TOTALS = (
+    Figure("tenant_requests_in_target_total", "in_target", "Those completed within their targets."),
 )
 _TENANTS = (
     Figure("tenant_weight", "weight", "The tenant's weight."),
@@ -110,170 +106,164 @@ _TENANTS = (
 )
 
 
-@dataclass(frozen=True)
-class Page(Collector):
-    """A copy of every figure, which another thread can render while the gateway moves on."""
-
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
-
-    def render(self) -> bytes:
-        return generate_latest(self)
-
-
-def collect(status: Status, telemetry: Telemetry, headroom: Headroom) -> Page:
-    by_name = _labels("name")
-    return Page(
-        [
-            *_requests(telemetry.tally),
-            *_figures(_ROUTES, status.routes, ["route"], by_name),
-            *_figures(_POOLS, status.pools, ["pool"], by_name),
-            *_figures(_BACKENDS, status.backends, ["pool", "backend"], _labels("pool", "name")),
-            *_figures(_TENANTS, status.tenants, ["tenant"], by_name),
-            _single("autoscaling_burst_margin_ratio", "As configured.", headroom.burst_margin),
-            _single("autoscaling_spare_replicas", "As configured.", headroom.spare),
-            *_states(status),
-            *_process(status, telemetry),
-            *_PROCESS.collect(),
-        ]
-    )
+def page(status: Status, telemetry: Telemetry, headroom: Headroom) -> Iterator[str]:
+    """The page in pieces. Counters that a query may divide by each other are read for one piece."""
+    tally = telemetry.tally
+    yield "".join(_route_totals(tally))
+    yield from _route_histograms(tally)
+    yield from _routes(status)
+    yield from _figures(_POOLS, {_label("pool", pool.name): pool for pool in status.pools})
+    yield from _backends(status)
+    yield "".join(_tenant_totals(tally))
+    yield from _figures(_TENANTS, {_label("tenant", each.name): each for each in status.tenants})
+    yield _single("autoscaling_burst_margin_ratio", "As configured.", headroom.burst_margin)
+    yield _single("autoscaling_spare_replicas", "As configured.", headroom.spare)
+    yield from _gateway(status, telemetry)
+    yield from _reloads(telemetry.reloads)
+    yield generate_latest(_PROCESS).decode()
 
 
-def _labels(*attributes: str) -> Callable[[Any], list[str]]:
-    return lambda subject: [getattr(subject, attribute) for attribute in attributes]
+def _label(name: str, value: str) -> str:
+    escaped = value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+    return f'{name}="{escaped}"'
 
 
-def _family(name: str, help: str, labels: Sequence[str], samples: Samples) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"weir_{name}", help, labels=labels)
-    for label_values, value in samples:
-        if value is not None:
-            family.add_metric(label_values, value)
-    return family
+def _header(name: str, help: str, kind: str | None = None) -> str:
+    kind = kind or ("counter" if name.endswith("_total") else "gauge")
+    return f"# HELP weir_{name} {help}\n# TYPE weir_{name} {kind}\n"
 
 
-def _single(name: str, help: str, value: float | None) -> Metric:
-    return _family(name, help, [], [([], value)])
+def _lines(name: str, samples: Samples) -> str:
+    known = ((labels, value) for labels, value in samples if value is not None)
+    return "".join([f"weir_{name}{{{labels}}} {float(value)}\n" for labels, value in known])
 
 
-def _figures(
-    figures: Iterable[Figure],
-    subjects: Sequence[Any],
-    labels: Sequence[str],
-    label_values: Callable[[Any], list[str]],
-) -> Iterator[Metric]:
-    rows = [label_values(subject) for subject in subjects]
+def _family(name: str, help: str, samples: Samples) -> str:
+    return _header(name, help) + _lines(name, samples)
+
+
+def _single(name: str, help: str, value: float | None) -> str:
+    return _header(name, help) + ("" if value is None else f"weir_{name} {float(value)}\n")
+
+
+def _figures(figures: Iterable[Figure], subjects: Mapping[str, object]) -> Iterator[str]:
+    """`subjects` are by the text of their labels."""
     for figure in figures:
-        values = map(attrgetter(figure.attribute), subjects)
-        yield _family(figure.name, figure.help, labels, zip(rows, values, strict=True))
+        values = map(attrgetter(figure.attribute), subjects.values())
+        yield _family(figure.name, figure.help, zip(subjects, values, strict=True))
 
 
-def _requests(tally: Tally) -> Iterator[Metric]:
+def _named_routes(tally: Tally) -> dict[str, RouteTally]:
+    named = (name for name in tally.routes if name != NO_ROUTE)
+    return {_label("route", name): tally.routes[name] for name in named}
+
+
+def _route_totals(tally: Tally) -> Iterator[str]:
     """Series by route start at zero, so that `rate` sees the first request of each kind."""
-    routes = {name: route for name, route in tally.routes.items() if name != NO_ROUTE}
+    routes = _named_routes(tally)
+    unrouted = {_label("route", NO_ROUTE): tally.routes[NO_ROUTE]}
     yield _family(
         "requests_total",
         "Ended requests. The route is empty for those that matched none.",
-        ["route", "outcome"],
-        _breakdown(tally.routes, "outcomes", Outcome),
+        _breakdown(routes | unrouted, "outcomes", "outcome", list(Outcome)),
     )
     yield _family(
         "requests_held_total",
         "Ended requests that a gate delayed or refused, by the last gate that did.",
-        ["route", "gate"],
-        _breakdown(routes, "held", Gate),
+        _breakdown(routes, "held", "gate", list(Gate)),
     )
     yield _family(
-        "observed_requests_total",
+        "requests_observed_total",
         "Requests that observe mode let through, by what enforcing would have done.",
-        ["route", "would"],
-        _breakdown(routes, "would", _WOULD),
+        _breakdown(routes, "would", "would", _WOULD),
     )
-    for figure in _ROUTE_TOTALS:
-        samples = [([name], getattr(route, figure.attribute)) for name, route in routes.items()]
-        yield _family(figure.name, figure.help, ["route"], samples)
-    for figure, least_s, most_s in _ROUTE_HISTOGRAMS:
-        family = HistogramMetricFamily(f"weir_{figure.name}", figure.help, labels=["route"])
-        for name, route in routes.items():
-            histogram = getattr(route, figure.attribute)
-            family.add_metric([name], histogram.buckets(least_s, most_s), histogram.sum_s)
-        yield family
-    yield _family(
-        "tenant_requests_total",
-        "The tenant's ended requests.",
-        ["tenant", "outcome"],
-        (
-            ([name, outcome], count)
-            for name, tenant in tally.tenants.items()
-            for outcome, count in {Outcome.COMPLETED: 0, **tenant.outcomes}.items()
-        ),
-    )
-    yield _family(
-        "tenant_requests_in_target_total",
-        "The tenant's requests that completed within their targets.",
-        ["tenant"],
-        (([name], tenant.in_target) for name, tenant in tally.tenants.items()),
-    )
+    yield from _figures(_ROUTE_TOTALS, routes)
 
 
-def _breakdown(routes: dict[str, RouteTally], attribute: str, keys: Iterable[str]) -> Samples:
-    for name, route in routes.items():
+def _breakdown(
+    routes: Mapping[str, RouteTally], attribute: str, label: str, keys: Sequence[str]
+) -> Samples:
+    for labels, route in routes.items():
         counts = getattr(route, attribute)
-        yield from (([name, key], counts.get(key, 0)) for key in keys)
+        for key in keys:
+            yield f'{labels},{label}="{key}"', counts.get(key, 0)
 
 
-def _states(status: Status) -> Iterator[Metric]:
-    yield _family(
-        "route_observing",
-        "1 if the route is in observe mode.",
-        ["route"],
-        (([route.name], route.mode is Mode.OBSERVE) for route in status.routes),
-    )
-    yield _family(
-        "pool_bound",
-        "1 for the gate that has held most of the pool's requests back lately.",
-        ["pool", "gate"],
-        (([pool.name, gate], pool.gate is gate) for pool in status.pools for gate in Gate),
-    )
-    yield _family(
-        "backend_health",
-        "1 for the state that the backend is in.",
-        ["pool", "backend", "state"],
-        (
-            ([backend.pool, backend.name, state], backend.health is state)
-            for backend in status.backends
-            for state in HealthState
-        ),
-    )
-    yield _family(
-        "notice",
-        "1 while admission has this notice for the operator.",
-        ["kind", "subject"],
-        dict.fromkeys(((notice.kind, notice.subject) for notice in status.notices), 1).items(),
-    )
+def _route_histograms(tally: Tally) -> Iterator[str]:
+    routes = _named_routes(tally)
+    for (name, attribute, help), least_s, most_s in _ROUTE_HISTOGRAMS:
+        yield _header(name, help, "histogram")
+        for labels, route in routes.items():
+            histogram = getattr(route, attribute)
+            buckets = histogram.buckets(least_s, most_s)
+            samples = [(f'{labels},le="{bound}"', total) for bound, total in buckets]
+            yield (
+                _lines(f"{name}_bucket", samples)
+                + _lines(f"{name}_count", [(labels, buckets[-1][1])])
+                + _lines(f"{name}_sum", [(labels, histogram.sum_s)])
+            )
 
 
-def _process(status: Status, telemetry: Telemetry) -> Iterator[Metric]:
-    yield _family("build_info", "Weir's version.", ["version"], [([_VERSION], 1)])
+def _routes(status: Status) -> Iterator[str]:
+    routes = {_label("route", route.name): route for route in status.routes}
+    yield from _figures(_ROUTES, routes)
+    observing = [(labels, route.mode is Mode.OBSERVE) for labels, route in routes.items()]
+    yield _family("route_observing", "1 if the route is in observe mode.", observing)
+
+
+def _backends(status: Status) -> Iterator[str]:
+    backends = {
+        f"{_label('pool', backend.pool)},{_label('backend', backend.name)}": backend
+        for backend in status.backends
+    }
+    yield from _figures(_BACKENDS, backends)
+    states = [
+        (f'{labels},state="{state}"', backend.health is state)
+        for labels, backend in backends.items()
+        for state in HealthState
+    ]
+    yield _family("backend_health", "1 for the state that the backend is in.", states)
+
+
+def _tenant_totals(tally: Tally) -> Iterator[str]:
+    """An outcome's series appears when it first happens: most tenants never meet most of them."""
+    tenants = {_label("tenant", name): counts for name, counts in tally.tenants.items()}
+    ended = [
+        (f'{labels},outcome="{outcome}"', count)
+        for labels, counts in tenants.items()
+        for outcome, count in {Outcome.COMPLETED: 0, **counts.outcomes}.items()
+    ]
+    yield _family("tenant_requests_total", "The tenant's ended requests.", ended)
+    yield from _figures(_TENANT_TOTALS, tenants)
+
+
+def _gateway(status: Status, telemetry: Telemetry) -> Iterator[str]:
+    yield _family("build_info", "Weir's version.", [(_label("version", _VERSION), 1)])
+    notices = {
+        f'kind="{each.kind}",{_label("subject", each.subject)}': 1 for each in status.notices
+    }
+    yield _family("notice", "1 while admission has this notice for the operator.", notices.items())
     yield _single("event_loop_lag_seconds", "The worst recent lag.", status.loop_lag_s)
+    yield _single("event_loop_busy_ratio", "The part of its time that it works.", status.loop_busy)
     yield _single("log_lines_dropped_total", "Lines lost to a blocked log.", dropped_lines_total())
     unrecorded = telemetry.recorder.dropped_total if telemetry.recorder else None
-    yield _single("recorded_requests_dropped_total", "Requests left out of the trace.", unrecorded)
-    retries = (([reason], count) for reason, count in telemetry.retries.items())
-    yield _family("retries_total", "Requests sent to another backend.", ["reason"], retries)
+    yield _single("recording_requests_dropped_total", "Requests left out of the trace.", unrecorded)
+    retries = [(_label("reason", reason), count) for reason, count in telemetry.retries.items()]
+    yield _family("retries_total", "Requests sent to another backend.", retries)
     denied = telemetry.retries_denied
     yield _single("retries_denied_total", "Retries that the retry budget refused.", denied)
-    reloads = telemetry.reloads
-    attempts = [(["applied"], reloads.applied_total), (["refused"], reloads.refused_total)]
-    yield _family("config_reloads_total", "Attempts to reload.", ["result"], attempts)
-    is_good = reloads.error is None
-    yield _single("config_last_reload_successful", "0 while the file is refused.", is_good)
-    needs_restart = bool(reloads.needs_restart)
-    yield _single("config_restart_needed", "1 if a changed setting is not in force.", needs_restart)
     failing = len(status.discovery_errors)
     yield _single("discovery_sources_failing", "DNS names that cannot be resolved.", failing)
     if status.cluster is not None:
         yield _single("redis_connected", "1 while Redis answers.", status.cluster.connected)
         yield _single("gateways", "Gateways sharing the fleet.", status.gateways)
+
+
+def _reloads(reloads: Reloads) -> Iterator[str]:
+    attempts = {"applied": reloads.applied_total, "refused": reloads.refused_total}
+    samples = [(_label("result", result), count) for result, count in attempts.items()]
+    yield _family("config_reloads_total", "Attempts to reload.", samples)
+    is_good = reloads.error is None
+    yield _single("config_last_reload_successful", "0 while the file is refused.", is_good)
+    needs_restart = bool(reloads.needs_restart)
+    yield _single("config_restart_needed", "1 if a changed setting is not in force.", needs_restart)

@@ -11,6 +11,7 @@ from backends.health import HealthState
 from backends.monitor import IDLE_SCRAPE_INTERVAL_S
 from gateway.telemetry.diagnosis import diagnose
 from gateway.telemetry.history import NO_TRAFFIC, Latencies
+from gateway.telemetry.slices import in_slices
 from gateway.telemetry.status import (
     STATUS_VERSION,
     BackendView,
@@ -19,7 +20,6 @@ from gateway.telemetry.status import (
     Status,
     TenantView,
 )
-from gateway.telemetry.slices import in_slices
 
 if TYPE_CHECKING:
     from gateway.app import Gateway

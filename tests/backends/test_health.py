@@ -149,5 +149,13 @@ def test_requests_on_a_vanished_host_are_given_up_but_answers_that_still_flow_ar
 
 
 def test_the_gateways_own_pause_is_not_the_backends_silence(backend):
+    backend.run(1, BUSY)
     backend.health.tick(BUSY, 600.0)
     assert backend.health.state is HealthState.HEALTHY
+
+
+def test_a_rest_before_the_work_began_is_not_silence():
+    health = Health(HealthSettings(stall_timeout_s=1.0), 0.0)
+    health.note_first_contact(True, 0.0)
+    health.tick(BUSY, 2.0)
+    assert health.state is HealthState.HEALTHY

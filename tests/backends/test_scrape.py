@@ -103,3 +103,13 @@ def test_adapters_are_models_and_the_base_gives_the_context_length():
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"data": 3}', b'"\xff"', b"[" * 100_000])
 def test_a_body_that_lists_no_models_is_unknown(body):
     assert read_models(body) is None
+
+
+def test_a_cache_size_too_large_to_be_a_count_is_unknown():
+    page = b'vllm:cache_config_info{block_size="4294967296",num_gpu_blocks="4294967296"} 1'
+    assert read_metrics(page).cache.kv_cache_tokens is None
+
+
+def test_a_labels_name_inside_another_labels_value_is_only_text():
+    page = b'vllm:cache_config_info{block_size="1",x=",block_size=",y="1"} 1'
+    assert read_metrics(page).cache.block_tokens == 1

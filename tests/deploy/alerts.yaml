@@ -16,14 +16,14 @@ tests:
       - {series: 'weir_config_last_reload_successful{job="weir", instance="a"}', values: 1x130}
       - {series: 'weir_config_restart_needed{job="weir", instance="a"}', values: 0x130}
       - {series: 'weir_discovery_sources_failing{job="weir", instance="a"}', values: 0x130}
-      - {series: 'weir_process_cpu_seconds_total{job="weir", instance="a"}', values: 0+42x130}
+      - {series: 'weir_event_loop_busy_ratio{job="weir", instance="a"}', values: 0.6x130}
       - {series: 'weir_event_loop_lag_seconds{job="weir", instance="a"}', values: 0.02x130}
       # Neither replicas wanted nor an engine's counters may be summed over gateways.
       - {series: 'weir_pool_replicas_wanted{job="weir", instance="a", pool="p"}', values: 3x130}
       - {series: 'weir_pool_replicas_wanted{job="weir", instance="b", pool="p"}', values: 3x130}
       - {series: 'weir_pool_backends_available{job="weir", instance="a", pool="p"}', values: 3x130}
-      - {series: 'weir_backend_preemptions_total{job="weir", instance="a", backend="x"}', values: 0+0.7x130}
-      - {series: 'weir_backend_preemptions_total{job="weir", instance="b", backend="x"}', values: 0+0.7x130}
+      - {series: 'weir_backend_engine_preemptions_total{job="weir", instance="a", backend="x"}', values: 0+0.7x130}
+      - {series: 'weir_backend_engine_preemptions_total{job="weir", instance="b", backend="x"}', values: 0+0.7x130}
       - {series: 'weir_backend_ejections_total{job="weir", instance="a", backend="x"}', values: 0x20 2x110}
       - {series: 'weir_backend_ejections_total{job="weir", instance="b", backend="x"}', values: 0x20 2x110}
       # Gateway b sheds half of the little that it gets, which is 0.5% of the route's traffic.
@@ -102,7 +102,7 @@ tests:
       - {series: 'weir_backend_available{job="weir", instance="a", backend="blind"}', values: 1x130}
       - {series: 'weir_backend_metrics_stale{job="weir", instance="a", backend="blind"}', values: 1x130}
       - {series: 'weir_backend_ejections_total{job="weir", instance="a", backend="flaps"}', values: 0+0.2x130}
-      - {series: 'weir_backend_preemptions_total{job="weir", instance="a", backend="full"}', values: 0+2x130}
+      - {series: 'weir_backend_engine_preemptions_total{job="weir", instance="a", backend="full"}', values: 0+2x130}
       - {series: 'weir_discovery_sources_failing{job="weir", instance="a"}', values: 1x130}
     promql_expr_test:
       - expr: *firing
@@ -128,7 +128,7 @@ tests:
       - *b
       - {series: 'weir_gateways{job="weir", instance="a"}', values: 2x40} # b has no Redis
       - {series: 'up{job="weir", instance="c"}', values: 0x40}
-      - {series: 'weir_process_cpu_seconds_total{job="weir", instance="a"}', values: 0+55x40}
+      - {series: 'weir_event_loop_busy_ratio{job="weir", instance="a"}', values: 0.75x40}
       - {series: 'weir_event_loop_lag_seconds{job="weir", instance="b"}', values: 0.3x40}
       - {series: 'weir_redis_connected{job="weir", instance="a"}', values: 0x40}
       - {series: 'weir_config_last_reload_successful{job="weir", instance="a"}', values: 0x40}
@@ -144,6 +144,7 @@ tests:
           - {labels: '{alertname="WeirGatewayDown", instance="c"}', value: 1}
           - {labels: '{alertname="WeirGatewayBusy", instance="a"}', value: 1}
           - {labels: '{alertname="WeirGatewayBusy", instance="b"}', value: 1}
+          - {labels: '{alertname="WeirGatewayOverloaded", instance="b"}', value: 1}
           - {labels: '{alertname="WeirRedisLost"}', value: 1}
           - {labels: '{alertname="WeirGatewaysNotSharing"}', value: 1}
           - {labels: '{alertname="WeirConfigRefused"}', value: 1}

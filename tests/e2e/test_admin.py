@@ -1,12 +1,13 @@
 import asyncio
 import json
+import re
 
 import pytest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from gateway.admin.guard import Guard
-from tests.harness import chat, wait_until
+from tests.harness import ROOT, chat, wait_until
 
 TOKEN = "a-long-enough-admin-token"
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -35,7 +36,7 @@ async def test_a_drain_cuts_nothing_admits_nothing_and_can_be_undone(start_gatew
 
     reply = await drain(http, gateway, replica)
 
-    assert reply.json() == {"backend": replica.url, "drained": True, "requests": 1}
+    assert reply.json() == {"backend": replica.url, "drained": True, "running": 1}
     replica.thaw()
     assert (await held).text.endswith("data: [DONE]\n\n")
     assert (await http.post(completions, json=chat())).status_code == 503
@@ -67,6 +68,19 @@ async def test_one_call_switches_to_observe_mode_and_releases_the_queue(
     assert (await route())["mode"] == "enforce"
     replica.thaw()
     await requests
+
+
+async def test_the_status_has_every_field_that_the_docs_call_stable(start_gateway, replica, http):
+    gateway = await start_gateway(config(replica, "tenants: [{name: app, default: true}]"))
+    status = (await http.get(f"{gateway.admin_url}/api/status")).json()
+    lists = ("diagnosis", "routes", "pools", "backends", "tenants")
+    objects = {"The status": status, "`traffic`": status["traffic"]}
+    objects |= {f"`{name}`": status[name][0] for name in lists}
+    section = (ROOT / "docs/admin.md").read_text().partition("### What is stable")[2]
+
+    for name, found in objects.items():
+        (row,) = re.findall(rf"^\| {name} \| (.+) \|$", section, re.MULTILINE)
+        assert set(re.findall(r"`(\w+)`", row)) <= found.keys(), name
 
 
 async def test_a_page_on_another_origin_changes_nothing(start_gateway, replica, http):
@@ -133,12 +147,14 @@ async def test_a_bad_call_gets_a_json_error_that_names_the_cause(start_gateway, 
         assert (reply.status_code, cause in reply.json()["error"]) == (status, True), body
     for path, status in [
         ("/api/decisions?limit=-1", 400),
-        ("/api/history?after=1e30", 400),
+        ("/dashboard/history?after=1e30", 400),
         ("/api/drain", 405),
         ("/assets/..%2Fapp.py", 404),
     ]:
         reply = await http.get(gateway.admin_url + path)
         assert (reply.status_code, list(reply.json())) == (status, ["error"]), path
+    misdirected = await http.post(f"{gateway.admin_url}/v1/chat/completions", json=chat())
+    assert "admin port" in misdirected.json()["error"]
 
 
 async def test_each_request_is_logged_once_and_no_secret_is_logged_or_shown(

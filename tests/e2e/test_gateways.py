@@ -1,6 +1,7 @@
 """Several gateways on one fleet, through a real redis-server."""
 
 import asyncio
+import itertools
 import signal
 
 import pytest
@@ -8,10 +9,11 @@ import redis.asyncio as redis
 import trustme
 
 from admission.policy import Mode
-from tests.harness import chat, metric, wait_until
+from tests.harness import WEIR, Program, chat, metric, wait_until
 from tests.redis_server import RedisServer
 
 CHAT = "/v1/chat/completions"
+STATUS = "/api/status"
 TENANT = "tenants: [{name: app, default: true, %s}]"
 
 
@@ -304,3 +306,44 @@ async def test_junk_in_redis_and_other_namespaces_are_ignored(start_redis, start
     theirs = await join(f"{{url: '{server.url}', namespace: staging}}", replica)
     await wait_until(lambda: connected(ours, theirs) == [True, True])
     assert shares(ours, theirs) == [6, 6]
+
+
+async def test_a_live_gateway_of_a_later_format_is_left_an_equal_share_until_it_stops(
+    start_redis, start_replica, join, http, monkeypatch
+):
+    server, replica = await start_redis(), await start_replica()
+    ours = await join(server.url, replica)
+    rounds = itertools.count()
+    async with redis.Redis.from_url(server.url) as client:
+
+        async def makes_room():
+            await client.hset("weir:v1:gateways", "later", f"format 2, round {next(rounds)}")
+            return shares(ours) == [3]
+
+        monkeypatch.setattr("admission.shares.PEER_LIFE_S", 3600)
+        await wait_until(makes_room)
+        assert "gateway later cannot be read" in (await http.get(ours.admin_url + STATUS)).text
+
+        monkeypatch.setattr("admission.shares.PEER_LIFE_S", 0.3)
+        await wait_until(lambda: shares(ours) == [6])
+        assert ours.cluster.status().unreadable == ()
+
+
+async def test_a_drain_does_not_call_a_backend_empty_while_the_others_cannot_hear_of_it(
+    start_redis, start_replica, join, cleanup, tmp_path
+):
+    server, replica = await start_redis(), await start_replica()
+    first, second = await asyncio.gather(join(server.url, replica), join(server.url, replica))
+    await wait_until(lambda: shares(first, second) == [3, 3])
+    await server.kill()
+    await wait_until(lambda: connected(first) == [False])
+
+    flags = ["--wait", "--admin-url", first.admin_url]
+    command = Program([WEIR, "drain", replica.url, *flags], tmp_path / "drain.log")
+    cleanup.push_async_callback(command.kill)
+    await command.spawn()
+
+    await wait_until(lambda: "Waiting for Redis" in command.output())
+    await server.start()
+    assert await command.wait() == 0
+    assert second.fleet.drained == {replica.url}

@@ -1,8 +1,13 @@
 import asyncio
 import re
 import subprocess
+from dataclasses import replace
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.config.load import settings_from_text
+from gateway.telemetry import metrics
+from gateway.telemetry.snapshot import take_snapshot
 from tests.harness import ROOT, chat, metric, require_program, wait_until, with_addresses
 from tests.redis_server import RedisServer
 
@@ -84,7 +89,38 @@ async def test_series_go_away_with_their_route_backend_and_tenant(
     page = await scrape(http, gateway)
     assert "former" not in page
     assert f'"{removed.url}"' not in page
-    assert 'weir_requests_total{outcome="overloaded",route="chat"} 0' in page
+    assert 'weir_requests_total{route="chat",outcome="overloaded"} 0' in page
+
+
+async def test_a_snapshot_lets_the_loop_run_and_outlasts_a_reload_meanwhile(
+    start_replica, start_gateway, monkeypatch
+):
+    kept, removed = await start_replica(), await start_replica()
+    gateway = await start_gateway(config(kept, removed, route="former"))
+    settings = settings_from_text(with_addresses(config(kept)))
+    monkeypatch.setattr("gateway.telemetry.slices.SLICE_S", 0)
+    snapshot = asyncio.create_task(take_snapshot(gateway))
+    for _ in ("the tenant", "the first backend"):
+        await asyncio.sleep(0)
+    assert not snapshot.done()
+
+    await gateway.apply(settings)
+
+    status = await snapshot
+    assert [backend.name for backend in status.backends] == [kept.url]
+    assert [route.name for route in status.routes] == ["chat"]
+
+
+async def test_a_label_keeps_any_text(start_replica, start_gateway):
+    gateway = await start_gateway(config(await start_replica()))
+    status = await take_snapshot(gateway)
+    name = 'a "b" \\n {c}\né'
+    status = replace(status, tenants=[replace(status.tenants[0], name=name)])
+
+    page = "".join(metrics.page(status, gateway.telemetry, gateway.settings.autoscaling))
+
+    families = {family.name: family for family in text_string_to_metric_families(page)}
+    assert families["weir_tenant_weight"].samples[0].labels == {"tenant": name}
 
 
 async def test_unreadable_engine_metrics_show_as_stale_and_not_as_zero(
@@ -97,7 +133,7 @@ async def test_unreadable_engine_metrics_show_as_stale_and_not_as_zero(
     page = await scrape(http, gateway)
 
     assert metric(page, "weir_backend_metrics_stale") == 1
-    assert "weir_backend_engine_running{" not in page
+    assert "weir_backend_engine_requests_running{" not in page
 
 
 async def test_replicas_wanted_covers_the_demand_of_every_gateway(

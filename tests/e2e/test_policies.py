@@ -150,7 +150,7 @@ async def test_observe_mode_forwards_what_it_would_have_held_back(start, sdk, ht
     replica.thaw()
     await asyncio.gather(*requests)
     for would in ("queued", "rate_limited"):
-        assert await count(http, gateway, "weir_observed_requests_total", would=would) == 1
+        assert await count(http, gateway, "weir_requests_observed_total", would=would) == 1
 
 
 @pytest.mark.parametrize("header", ["x-llm-d-inference-ttl", "x-stainless-read-timeout"])

@@ -39,7 +39,7 @@ async def test_status_shows_the_picture_and_client_text_stays_text(
     )
     await http.post(f"{gateway.url}/%1b[2J")
 
-    table = await weir("status", "--admin", gateway.admin_url)
+    table = await weir("status", "--admin-url", gateway.admin_url)
     watch = await weir("status", "--json", "--watch", WEIR_ADMIN_URL=gateway.admin_url)
 
     assert await table.wait() == 0, table.output()
@@ -90,10 +90,10 @@ async def test_mistakes_get_one_sentence_that_names_the_fix(start_replica, start
     gateway = await start_gateway(
         f"admin_token: {TOKEN}\npools: {{main: {{backends: [{replica.url}]}}}}"
     )
-    admin = ("--admin", gateway.admin_url)
+    admin = ("--admin-url", gateway.admin_url)
     commands = {
-        "No gateway answers": await weir("status", "--admin", f"127.0.0.1:{free_port()}"),
-        "not the clients' one": await weir("status", "--admin", gateway.url),
+        "No gateway answers": await weir("status", "--admin-url", f"127.0.0.1:{free_port()}"),
+        "not the clients' one": await weir("status", "--admin-url", gateway.url),
         f"Did you mean {replica.url}?": await weir("drain", f"{replica.url}0", *admin),
         "WEIR_ADMIN_TOKEN": await weir("drain", replica.url, *admin),
     }

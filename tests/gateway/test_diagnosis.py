@@ -115,6 +115,13 @@ def test_the_gateways_lag_is_named_only_while_answers_miss_their_targets():
     assert names_lag(missed=30, loop_lag_s=0.08)
     assert not names_lag(missed=0, loop_lag_s=0.08)
     assert not names_lag(missed=30, loop_lag_s=0.01)
+    assert "own lag" in headline(traffic(completed=100, missed=30), Gate.TPOT, loop_lag_s=0.08)[1]
+
+
+def test_a_busy_event_loop_is_noted_before_any_request_feels_it():
+    (well,) = diagnose(status(traffic(completed=100), loop_busy=0.5))
+    also_well, note = diagnose(status(traffic(completed=100), loop_busy=0.75))
+    assert (also_well, note.summary) == (well, "The gateway's event loop is 75% busy.")
 
 
 def test_a_tenant_over_quota_is_named_and_is_no_overload():
@@ -148,7 +155,7 @@ def test_a_long_wait_is_reported_even_without_targets_but_not_for_background_wor
 
 
 def test_a_pool_with_every_backend_out_says_why():
-    drained = [backend("a", draining=True, drained=True)]
+    drained = [backend("a", available=False, draining=True, drained=True)]
     dead = [backend("a", available=False, health=HealthState.EJECTED, health_reason="refused")]
 
     assert "put one back" in headline(traffic(), backends=drained)[1]
@@ -168,7 +175,14 @@ def test_faults_that_no_request_feels_yet_are_all_reported():
         )
     )
 
-    topics = ["fresh metrics", "Redis", "no such name", "weir.yaml:3", "being met", "less headroom"]
+    topics = [
+        "fresh metrics",
+        "refused",
+        "no such name",
+        "weir.yaml:3",
+        "being met",
+        "less headroom",
+    ]
     for topic, finding in zip(topics, findings, strict=True):
         assert topic in finding.summary + finding.advice
 

@@ -72,7 +72,7 @@ def test_the_window_counts_arrivals_and_judges_answers_by_their_targets():
 
     chat = window.routes["chat"]
     assert (chat.offered, chat.completed, chat.in_target) == (11, 10, 8)
-    assert window.tenants["search"] == chat
+    assert window.tenant("search") == chat
     assert window.pools["main"].in_target == 8
     p50, _, p99 = window.latencies["chat"].ttft_s
     assert (p50, p99) == pytest.approx((0.1, 2.0), rel=0.11)
@@ -133,7 +133,7 @@ def test_a_notice_is_logged_when_it_appears_and_not_again(caplog):
         for _ in range(10):
             for _ in range(10):
                 bench.now += 0.2
-                bench.controller.set_lag(0.5, bench.now)
+                bench.controller.lag.limiting = True
             bench.telemetry.step(bench.now)
 
     assert [record.notice for record in caplog.records] == ["gateway_lag"]

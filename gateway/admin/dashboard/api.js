@@ -3,7 +3,7 @@
 const TIMEOUT_MS = 8000;
 
 async function call(path, options) {
-  const reply = await fetch(`api/${path}`, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const reply = await fetch(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (reply.ok) return reply;
   const refusal = await reply.json().catch(() => ({}));
   throw new Error(refusal.error ?? `status ${reply.status}`);

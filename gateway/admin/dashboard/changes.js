@@ -12,30 +12,30 @@ const MODE_EFFECTS = {
 export function drain(status, name) {
   const { pool } = status.backends.find((backend) => backend.name === name);
   const isLast = !status.backends.some(
-    (other) => other.pool === pool && other.name !== name && other.available && !other.draining,
+    (other) => other.pool === pool && other.name !== name && other.available,
   );
   const warning = isLast ? ` Pool ${pool} will have no backend that takes traffic.` : "";
   const effect = `It gets no new requests. Those that it has run to their end.${warning}`;
-  return confirm(`Drain ${name}?`, effect, "Drain", "drain", { backend: name });
+  return confirm(`Drain ${name}?`, effect, "Drain", "api/drain", { backend: name });
 }
 
 export function undrain(name) {
   const effect = "It takes traffic again, once it is healthy.";
-  return confirm(`Put ${name} back?`, effect, "Put back", "undrain", { backend: name });
+  return confirm(`Put ${name} back?`, effect, "Put back", "api/undrain", { backend: name });
 }
 
 export function setMode(status, mode) {
   const title = mode ? `Set every route to ${mode}?` : "Follow the policy again?";
   const reach = status.cluster ? "It applies to every gateway." : "It lasts until the gateway restarts.";
   const effect = `${MODE_EFFECTS[mode]} ${reach}`;
-  return confirm(title, effect, "Switch", "mode", { mode: mode || null });
+  return confirm(title, effect, "Switch", "api/mode", { mode: mode || null });
 }
 
 // Resolves when the dialog closes.
 async function confirm(title, effect, verb, path, body) {
   const dialog = byId("confirm");
   const showError = (text) => (byId("confirm-error").textContent = text);
-  const { changes } = await getJson("access").catch(() => ({ changes: "open" }));
+  const { changes } = await getJson("dashboard/access").catch(() => ({ changes: "open" }));
   byId("confirm-title").textContent = title;
   byId("confirm-text").textContent = effect;
   byId("confirm-submit").textContent = verb;

@@ -46,11 +46,11 @@ async function poll() {
 }
 
 async function load() {
-  const status = await getJson("status");
+  const status = await getJson("api/status");
   const kept = status.started_at === state.status?.started_at ? state.history : [];
-  const history = await getJson(`history?after=${kept.at(-1)?.id ?? 0}`);
+  const history = await getJson(`dashboard/history?after=${kept.at(-1)?.id ?? 0}`);
   const policyKey = `${status.started_at} ${status.reloads?.loaded_at}`;
-  if (policyKey !== state.policyKey) byId("policy").textContent = await getText("policy");
+  if (policyKey !== state.policyKey) byId("policy").textContent = await getText("api/policy");
   // The list stands still while it is being read.
   const isPaused = byId("decisions").matches(":hover:has(li)") || hasSelection(byId("decisions"));
   byId("decisions-note").textContent = isPaused ? "paused while you read" : "newest first";
@@ -68,7 +68,7 @@ async function loadDecisions() {
   const q = byId("decision-search").value.trim();
   const problems = byId("problems-only").checked;
   const query = new URLSearchParams({ q, problems, limit: q ? MATCHES_SHOWN : DECISIONS_SHOWN });
-  const reply = await getJson(`decisions?${query}`);
+  const reply = await getJson(`api/decisions?${query}`);
   const isLatest = search === state.searches;
   if (isLatest) render(byId("decisions"), decisions(reply.decisions, Boolean(q) || problems));
 }

@@ -77,7 +77,7 @@ function list(poolName, backends, filter, expanded) {
 }
 
 function state(backend) {
-  const left = backend.requests ? `${plural(backend.requests, "request")} left` : "";
+  const left = backend.running ? `${plural(backend.running, "request")} left` : "";
   const reason = backend.health_reason;
   if (backend.draining && !backend.drained) return { level: "info", text: "leaving", detail: left };
   if (backend.drained) {
@@ -106,7 +106,7 @@ function row(backend) {
         share(backend.backlog_tokens, backend.backlog_limit_tokens),
       ),
       kv(backend),
-      backend.requests ? duration(backend.decode_step_s) : UNKNOWN,
+      backend.running ? duration(backend.decode_step_s) : UNKNOWN,
       percent(backend.cache_hit_rate),
       count(backend.preemptions_total),
       (backend.drained || !backend.draining) && drainButton(backend),

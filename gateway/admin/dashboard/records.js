@@ -53,7 +53,7 @@ export function policyState(status) {
         : flagged("warning", cluster.error ?? "not connected"),
     ],
     cluster && ["Gateways", cluster.gateways.map(gateway)],
-    ["Event loop lag", duration(status.loop_lag_s)],
+    ["Event loop", `${percent(status.loop_busy)} busy, lags by up to ${duration(status.loop_lag_s)}`],
   ].filter(Boolean);
   return h("dl.state", facts.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }

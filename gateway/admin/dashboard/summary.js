@@ -48,7 +48,7 @@ function verdict(level, label, summary, advice, more) {
 export function totals(status) {
   const { traffic, window_s: seconds, routes, backends } = status;
   const sum = (of) => routes.reduce((total, route) => total + of(route), 0);
-  const serving = backends.filter((backend) => backend.available && !backend.draining).length;
+  const serving = backends.filter((backend) => backend.available).length;
   const isDown = backends.some((backend) => backend.health === "ejected" && !backend.draining);
   const wanted = status.pools.reduce((total, pool) => total + pool.replicas_wanted, 0);
   const waiting = sum((route) => route.waiting);

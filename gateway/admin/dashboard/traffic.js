@@ -20,7 +20,7 @@ export function routes(status, charted) {
     ["Held by", "", "The gate that holds its queue back"],
     ["TTFT p90", "number"],
     ["TPOT p90", "number"],
-    ["Gap p99", "number", "The gap between two tokens, from a sample of streams"],
+    ["ITL p99", "number", "The gap between two tokens, from a sample of streams"],
   ];
   const rows = status.routes.map((route) => ({
     key: route.name,
@@ -33,7 +33,7 @@ export function routes(status, charted) {
       gate(route.gate),
       against(route.latencies.ttft_s?.[1], route.slo.ttft_s),
       against(route.latencies.tpot_s?.[1], route.slo.tpot_s),
-      against(route.latencies.token_gap_s?.[2], route.slo.itl_s),
+      against(route.latencies.itl_s?.[2], route.slo.itl_s),
     ],
   }));
   return table("Routes", columns, rows);

@@ -33,9 +33,9 @@ const LATENCY_LINES = [
   { label: "target", colour: "critical", dash: "dashed", width: 1.5, optional: true },
 ];
 const LATENCIES = [
-  { id: "ttft-chart", title: "TTFT", field: "ttft_s", target: "ttft_s" },
-  { id: "tpot-chart", title: "TPOT", field: "tpot_s", target: "tpot_s" },
-  { id: "gap-chart", title: "Token gap", field: "token_gap_s", target: "itl_s" },
+  { id: "ttft-chart", title: "TTFT", field: "ttft_s" },
+  { id: "tpot-chart", title: "TPOT", field: "tpot_s" },
+  { id: "itl-chart", title: "ITL", field: "itl_s" },
 ];
 
 export class Trends {
@@ -61,10 +61,10 @@ export class Trends {
     const isCalm = !sheds.flat().some(Boolean);
     this.sheds.show("Shed, by reason", times, sheds, span, isCalm ? "Nothing was shed" : null);
 
-    LATENCIES.forEach(({ title, field, target }, index) => {
+    LATENCIES.forEach(({ title, field }, index) => {
       const samples = points.map((point) => point.routes[route.name]?.[field]);
       const columns = [0, 1, 2].map((rank) => samples.map((sample) => sample?.[rank] ?? null));
-      columns.push(points.map(() => route.slo[target]));
+      columns.push(points.map(() => route.slo[field]));
       const emptyText = samples.some(Boolean) ? null : "No streamed answers";
       this.latencies[index].show(`${title} · ${route.name}`, times, columns, span, emptyText);
     });

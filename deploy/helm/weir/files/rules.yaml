@@ -116,7 +116,7 @@ groups:
           summary: Backend {{ $labels.backend }} has been drained for over two hours.
           runbook_url: docs/runbook.md#weirbackendleftdrained
       - alert: WeirBackendPreempting
-        expr: max by (namespace, job, pool, backend) (increase(weir_backend_preemptions_total{job="weir"}[5m])) >= 5
+        expr: max by (namespace, job, pool, backend) (increase(weir_backend_engine_preemptions_total{job="weir"}[5m])) >= 5
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -156,16 +156,24 @@ groups:
         annotations:
           summary: Gateway {{ $labels.instance }} cannot be scraped.
           runbook_url: docs/runbook.md#weirgatewaydown
-      # The event loop has one core, and lag grows quickly once that is nearly full.
+      # From 0.8 the gateway holds requests back. Unlike the process's CPU, the busy ratio allows for
+      # a CPU limit. Lag without work comes from a crowded node.
       - alert: WeirGatewayBusy
         expr: |
-          rate(weir_process_cpu_seconds_total{job="weir"}[5m]) > 0.8
+          avg_over_time(weir_event_loop_busy_ratio{job="weir"}[5m]) > 0.7
           or avg_over_time(weir_event_loop_lag_seconds{job="weir"}[5m]) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Gateway {{ $labels.instance }} is short of CPU.
           runbook_url: docs/runbook.md#weirgatewaybusy
+      - alert: WeirGatewayOverloaded
+        expr: max without (kind, subject) (weir_notice{job="weir", kind="gateway_lag"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Gateway {{ $labels.instance }} holds requests back for lack of CPU. More replicas will not help.
+          runbook_url: docs/runbook.md#weirgatewayoverloaded
       - alert: WeirRedisLost
         expr: min by (namespace, job) (weir_redis_connected{job="weir"}) == 0
         for: 5m
