@@ -48,7 +48,6 @@ class Relay:
         self._request_id = request_id
         self._headers = headers
         self._tenant: str | None = None
-        self._upload_bytes = 0
         self._ticket: Ticket | None = None
         self._attempt: Attempt | None = None  # on the lease that is held now
         self._tries = 0
@@ -111,7 +110,6 @@ class Relay:
         services.uploads.check(announced_bytes, announced_bytes)
         self._check_queue_room(announced_bytes)
         raw = await services.uploads.read(self._client)
-        self._upload_bytes = len(raw)
         self._check_queue_room(len(raw))
         try:
             return await services.sizer.read(
@@ -133,7 +131,7 @@ class Relay:
         services.tenants.annotate(body.request, self._tenant, self._headers)
         ticket = services.controller.submit(body.request, time.monotonic())
         self._ticket = self._responder.ticket = ticket
-        self._count_body(0)  # while it waits, it counts against the queue's bound
+        services.uploads.release(self._client)  # while it waits, the queue's bound covers it
         keep_alive_s = services.settings.sse_keep_alive_s
         if keep_alive_s and body.stream and ticket.outcome is None:
             self._responder.keep_alive(keep_alive_s, self._output_at)
@@ -162,7 +160,7 @@ class Relay:
             upstream = services.fleet.upstream(backend)
             services.sizer.sample(body, upstream, self._client.headers, self._sender)
             body.release()
-            self._count_body(0)
+            services.uploads.release(self._client)
             if not (metered or body.wants_usage):
                 body.features = None  # kilobytes of text, kept only to be compared with usage
 
@@ -170,7 +168,7 @@ class Relay:
         reader = StreamReader(dialect, ticket.request.sequences, metered and not body.wants_usage)
         attempt = Attempt(services, self._responder, ticket, backend, reader, dialect, on_commit)
         self._attempt = attempt
-        self._count_body(len(body.raw))  # kept until the commit, for a retry
+        services.uploads.hold(self._client, len(body.raw))  # kept until the commit, for a retry
         headers = for_backend(self._client.headers, self._request_id)
         forwarded = body.forward(ticket.model, priority, include_usage=metered)
         attempt.start(self._target, headers, forwarded)
@@ -248,7 +246,7 @@ class Relay:
         if attempt is not None:
             attempt.close()
         self._responder.stop_keep_alive()
-        self._count_body(0)
+        services.uploads.release(self._client)
         request = (
             self._request_id,
             self._client.status or CLIENT_LEFT,
@@ -264,11 +262,6 @@ class Relay:
             services.controller.finish(ticket, outcome, time.monotonic(), usage)
             services.dispatcher.wake()
         services.telemetry.record(ticket, *request, self._last_failure)
-
-    def _count_body(self, body_bytes: int) -> None:
-        """Say how much of the room for uploads this request takes from now on."""
-        self._services.uploads.held_bytes += body_bytes - self._upload_bytes
-        self._upload_bytes = body_bytes
 
     @property
     def _target(self) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from admission.request import Outcome
 from backends.errors import Refusal
@@ -27,6 +28,16 @@ class Uploads:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.held_bytes = 0
+        self._held: dict[Client, int] = {}
+        self._joiner = ThreadPoolExecutor(1, thread_name_prefix="uploads")
+
+    def hold(self, client: Client, body_bytes: int) -> None:
+        """Say how much room a request takes, until `release`."""
+        self.held_bytes += body_bytes - self._held.get(client, 0)
+        self._held[client] = body_bytes
+
+    def release(self, client: Client) -> None:
+        self.held_bytes -= self._held.pop(client, 0)
 
     def check(self, body_bytes: int, unread_bytes: int) -> None:
         """Refuse a body that is too large, or whose unread part has no room."""
@@ -40,7 +51,7 @@ class Uploads:
             raise refusal_for(Outcome.OVERLOADED, message=message)
 
     async def read(self, client: Client) -> bytes:
-        """The caller takes over the body's room, and gives it back. Raises Refusal."""
+        """What was read holds its room until `release`, even if this raises Refusal."""
         parts: list[bytes] = []
         size = 0
         deadline = time.monotonic() + self.settings.timeouts.upload_s
@@ -50,17 +61,15 @@ class Uploads:
                 self.check(size + len(part), len(part))
                 parts.append(part)
                 size += len(part)
-                self.held_bytes += len(part)
+                self.hold(client, size)
                 if not client.more_body:
                     break
                 await client.wait_for_body(self._time_left_s(deadline) + TIMER_RESOLUTION_S)
-            if size >= THREAD_JOIN_BYTES:
-                return await asyncio.to_thread(b"".join, tuple(parts))
-            return b"".join(parts)
-        except BaseException:
-            self.held_bytes -= size
-            parts.clear()  # the traceback would keep them for as long as the error lives
-            raise
+            if size < THREAD_JOIN_BYTES:
+                return b"".join(parts)
+            return await asyncio.wrap_future(self._joiner.submit(b"".join, tuple(parts)))
+        finally:
+            parts.clear()  # an error's traceback would keep them for as long as it lives
 
     def _time_left_s(self, deadline: float) -> float:
         left_s = deadline - time.monotonic()
