@@ -27,7 +27,8 @@ def hold(call):
 
 
 async def assert_ledger_is_empty(s, slots):
-    for status in reporting.backend_statuses(s.gateway.controller, time.monotonic()):
+    for backend in s.gateway.controller.backends.values():
+        status = reporting.backend_status(backend, time.monotonic())
         assert (status.slots_used, status.backlog_tokens, status.kv_peak_tokens) == (0, 0, 0)
     assert waiting(s.gateway) == 0
     s.script(hold)
