@@ -23,6 +23,7 @@ CHAT = "/v1/chat/completions"
 JSON: Headers = [(b"content-type", b"application/json")]
 MAX_MODEL_LEN = 1_000_000
 BYTES_PER_TOKEN = 4
+STOPPED_POLL_S = 0.05
 METRICS_PAGE_BYTES = 53_000  # of an idle vLLM 0.35
 
 
@@ -80,6 +81,7 @@ class Backend:
     def __init__(self, step_s: float) -> None:
         self.step_s = step_s
         self.url = ""
+        self.stepping = True
         self.tokens_total = 0
         self._steps_total = 0
         self._answers: dict[Exchange, _Answer] = {}
@@ -145,6 +147,10 @@ class Backend:
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._step)
 
     def _step(self) -> None:
+        if not self.stepping:
+            self._step_at = time.monotonic() + STOPPED_POLL_S
+            self._schedule_step()
+            return
         self._steps_total += 1
         self.tokens_total += len(self._answers)
         for exchange, answer in list(self._answers.items()):
@@ -210,6 +216,13 @@ class Stream:
     def ttft_s(self) -> float:
         """Weir sends the head of a stream with its first token."""
         return self.began_at - self.sent_at
+
+    def tpot_s(self, tokens: int) -> float:
+        return (self.heard_at - self.began_at) / (tokens - 1)
+
+    def meets(self, ttft_s: float, tpot_s: float, tokens: int) -> bool:
+        served = self.status == 200 and self.whole
+        return served and self.ttft_s <= ttft_s and self.tpot_s(tokens) <= tpot_s
 
     def leave(self) -> None:
         self.call.cancel()
