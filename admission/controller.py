@@ -295,6 +295,7 @@ class Controller:
         pool.flow.granted(job, now)
         job.count_running(1)
         self.lag.running += 1
+        self.lag.leases_total += 1
         predicted_s = now - ticket.arrived_at + claim.predicted_s
         ticket.lease = Lease(backend, now, borrowed, claim.cached_tokens, cost_s, predicted_s)
         ticket.attempts += 1

@@ -8,6 +8,9 @@ Neither sign is enough alone. Lag without work comes from a neighbour or a pause
 not cure it. Work without lag harms nobody, because a full loop relays several tokens in each read
 and so gets cheaper as it falls behind. So a busy loop lets the number of running requests grow only
 slowly, and lag then steers that number to where streams are delayed by about `LAG_LIMIT_S`.
+
+Only the admitted requests' part of the lag counts. The rest, as from a flood of refusals, would not
+go if fewer were admitted. That part is judged by what the same traffic costs when the loop is calm.
 """
 
 import math
@@ -15,6 +18,7 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
+from admission.decay import Ratio
 from admission.request import Bound, Gate
 
 # A request takes about five turns of the loop to its first token, so this adds about 100 ms to it.
@@ -23,6 +27,11 @@ LAG_LIMIT_S = 0.015
 BUSY_LIMIT = 0.8
 # So few requests cannot be the cause: at 200 tokens a second each, they take a quarter of a core.
 _HARMLESS_REQUESTS = 64
+# What a request costs beside its tokens, in tokens: about the ratio in benchmarks.rivals.
+_REQUEST_TOKENS = 30
+# Requests may have grown dearer since the loop was calm, so they always bear this part of the lag.
+_LEAST_BLAME = 0.2
+_CALM_COST_KEPT = 0.98  # with each window, so about the last five seconds count
 
 # Ticks must be short beside a container's throttling period of 100 ms, or they would miss it.
 _TICK_S = 0.01
@@ -48,41 +57,41 @@ _LAGS_KEPT_S = 60.0
 class _Window(NamedTuple):
     busy: float
     lag_s: float  # the worst
+    blame: float  # the part of the work that admitted requests made
     held: bool  # whether a request was kept waiting
 
 
 class _Tally:
     """The ticks of the window that is open."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, tokens_total: int) -> None:
         self.since = now
+        self.tokens_before = tokens_total
         self.worked_s = 0.0
         self.idle_s = 0.0
         self.lag_s = 0.0
         self.running = 0
         self.held = False
 
-    def window(self) -> _Window:
-        return _Window(self.worked_s / (self.worked_s + self.idle_s), self.lag_s, self.held)
-
 
 class LagGate:
     def __init__(self) -> None:
         self.running = 0
+        self.leases_total = 0
         self.busy = 0.0
         self.lag_s = 0.0  # like `busy`, typical of the last half second
         self.limiting = False  # it has been holding requests back for a while
         self._ceiling = math.inf
         self._tick_s = _RESTING_TICK_S
         self._due_at = math.inf  # for ever in a simulation, which has no loop to watch
-        self._tally = _Tally(0.0)
-        self._windows = deque([_Window(0.0, 0.0, False)] * _WINDOWS_REPORTED, _WINDOWS_REPORTED)
+        self._tally = _Tally(0.0, 0)
+        self._calm_token_s = Ratio(_CALM_COST_KEPT, initial=1.0)  # until known, they bear it all
+        self._windows = deque(
+            [_Window(0.0, 0.0, 1.0, False)] * _WINDOWS_REPORTED, _WINDOWS_REPORTED
+        )
         self._lags: deque[tuple[float, float]] = (
             deque()
         )  # when, and how long: each less than the last
-
-    def note(self, lag_s: float) -> None:  # TRANSITION
-        pass
 
     @property
     def closed(self) -> bool:
@@ -97,12 +106,17 @@ class LagGate:
 
     # The loop's timer.
 
-    def tick(self, worked_s: float, now: float) -> float:
+    def tick(self, worked_s: float, events_total: int, now: float) -> float:
         """Take the loop's CPU time since the last tick. Returns how soon the next one is due."""
+        tokens_total = events_total + _REQUEST_TOKENS * self.leases_total
         if self._due_at == math.inf:
-            self._tally = _Tally(now)
+            self._tally = _Tally(now, tokens_total)
         else:
             self._count(worked_s, max(0.0, now - self._due_at), now)
+        if now - self._tally.since >= _WINDOW_S:
+            self._windows.append(self._close_window(tokens_total))
+            self._judge(self._tally.running)
+            self._tally = _Tally(now, tokens_total)
         self._tick_s = _TICK_S if self.running > _HARMLESS_REQUESTS else _RESTING_TICK_S
         self._due_at = now + self._tick_s
         return self._tick_s
@@ -120,21 +134,29 @@ class LagGate:
         tally.idle_s += max(0.0, self._tick_s - worked_s)  # a loop never sleeps past its timer
         tally.lag_s = max(tally.lag_s, lag_s)
         tally.running = max(tally.running, self.running)
-        if now - tally.since >= _WINDOW_S:
-            self._tally = _Tally(now)
-            self._judge(tally)
 
-    def _judge(self, tally: _Tally) -> None:
-        self._windows.append(tally.window())
+    def _close_window(self, tokens_total: int) -> _Window:
+        tally = self._tally
+        busy = tally.worked_s / (tally.worked_s + tally.idle_s)
+        tokens = max(tokens_total - tally.tokens_before, 1)  # a backend that goes takes its count
+        blame = 1.0
+        if busy >= BUSY_LIMIT:
+            blame = min(max(tokens * self._calm_token_s.value / tally.worked_s, _LEAST_BLAME), 1.0)
+        elif tally.running:
+            self._calm_token_s.add(tally.worked_s, tokens)
+        return _Window(busy, tally.lag_s, blame, tally.held)
+
+    def _judge(self, running: int) -> None:
         recent = list(self._windows)[-_WINDOWS_JUDGED:]
         self.busy = median(window.busy for window in recent)
         self.lag_s = median(window.lag_s for window in recent)
         if self.busy < BUSY_LIMIT:
             self._ceiling = math.inf
         else:
-            change = (LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
+            own_lag_s = median(window.blame * window.lag_s for window in recent)
+            change = (LAG_LIMIT_S / max(own_lag_s, 1e-6)) ** _GAIN
             change = min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)
-            self._ceiling = max(math.ceil(change * tally.running), _HARMLESS_REQUESTS)
+            self._ceiling = max(math.ceil(change * running), _HARMLESS_REQUESTS)
         held = sum(window.held for window in self._windows) / _WINDOWS_REPORTED
         self.limiting = held >= (_REPORT_UNTIL if self.limiting else _REPORT_FROM)
 

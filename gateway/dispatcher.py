@@ -59,7 +59,8 @@ class Dispatcher:
         before_s, self._cpu_s = self._cpu_s, time.thread_time()
         lag = self._controller.lag
         was_closed = lag.closed
-        delay_s = lag.tick(self._cpu_s - before_s, time.monotonic())
+        events_total = sum(backend.events for backend in self._controller.backends.values())
+        delay_s = lag.tick(self._cpu_s - before_s, events_total, time.monotonic())
         self._lag_timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
         if was_closed and not lag.closed:
             self.wake()

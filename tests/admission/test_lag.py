@@ -21,24 +21,25 @@ class Loop(Driver):
         fleet = {f"main/{number}": info(kv=10**8) for number in range(4)}
         super().__init__(policy([pool(slots=10_000)], [route(**settings)]), fleet)
         self.lag = self.controller.lag
-        self.tick_s = self.lag.tick(0.0, self.now)
-        self.read_s = READ_S
+        self.events = 0
+        self.tick_s = self.lag.tick(0.0, self.events, self.now)
         self.core_share = 1.0  # of the time that it wants to run
-        self.other_work = 0.0  # as a part of a core
+        self.flood_s = 0.0  # of refusals in each turn, from clients that ask again at once
         self.streams = []
         self.waiting = []
 
     def tick(self, worked_s, took_s):
         self.now += took_s
-        self.tick_s = self.lag.tick(worked_s, self.now)
+        self.events += round(len(self.streams) * took_s / STEP_S)
+        self.tick_s = self.lag.tick(worked_s, self.events, self.now)
 
     def turn(self):
-        turn_s = len(self.streams) * self.read_s
-        demand = turn_s / STEP_S + self.other_work
-        if demand < self.core_share:
+        turn_s = len(self.streams) * READ_S
+        demand = turn_s / STEP_S
+        if demand < self.core_share and not self.flood_s:
             self.tick(demand * self.tick_s, self.tick_s)
         else:
-            took_s = max(turn_s / self.core_share, self.tick_s)
+            took_s = max((turn_s + self.flood_s) / self.core_share, self.tick_s)
             self.tick(took_s * self.core_share, took_s)
 
     def offer(self, streams, seconds, lasting_s=4.0):
@@ -104,11 +105,11 @@ def test_a_loop_with_room_holds_nobody():
     assert 0.6 < loop.lag.busy < 0.8 and not loop.held
 
 
-def test_a_full_loop_that_does_not_lag_keeps_admitting():
-    """As under a flood of refusals, which admitting less would only feed."""
+@pytest.mark.parametrize("flood_s", [0.001, 0.03])
+def test_a_flood_of_refusals_does_not_cost_other_requests_their_place(flood_s):
     loop = Loop()
     loop.offer(streams=200, seconds=5)
-    loop.other_work = 1.0
+    loop.flood_s = flood_s
     loop.offer(streams=200, seconds=5)
     assert loop.lag.busy == 1 and not loop.held
 
