@@ -91,8 +91,8 @@ class SharedQuotas:
 
 
 def _drain(bucket: Bucket, before: Spent, spent: Spent, in_step: bool, now: float) -> None:
-    if in_step:
+    if not in_step:
+        bucket.drain(max(0.0, spent.used - bucket.used(now)), now)
+    elif spent.total != before.total:
         # A total first seen may be hours old, but no more of it counts than the peer holds.
         bucket.drain(min(spent.total - before.total, spent.used), now)
-    else:
-        bucket.drain(max(0.0, spent.used - bucket.used(now)), now)

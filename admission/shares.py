@@ -117,15 +117,16 @@ class Rebalancer:
 
     def propose(self, positions: Mapping[str, Position]) -> Claims:
         self._positions = positions
-        self._targets = {name: self._target(name, positions[name]) for name in positions}
-        self.parts = {name: self.parts.get(name, NOTHING) for name in positions}
-        stakes = {}
+        gateways = sorted([self.name, *self.peers])
+        self._targets, parts, stakes = {}, {}, {}
         for name, position in positions.items():
-            target = self._targets[name]
+            self._targets[name] = target = self._target(name, position, gateways)
+            part = self.parts.get(name, NOTHING)
             if self._lost_at is None:  # otherwise nobody would take over what we gave up
-                self.parts[name] = _lesser(self.parts[name], target)
-            claim = _greater(_greater(target, self.parts[name]), position.used)
-            stakes[name] = Stake(claim, position.demand)
+                part = _lesser(part, target)
+            parts[name] = part
+            stakes[name] = Stake(_greater(_greater(target, part), position.used), position.demand)
+        self.parts = parts
         self._claims = Claims(self._claims.round + 1, stakes)
         return self._claims
 
@@ -147,8 +148,9 @@ class Rebalancer:
         for name in dead:
             del self.peers[name]
 
+        settled = self.settled
         for name, target in self._targets.items():
-            ceiling = target if self.settled else _lesser(target, self.parts[name])
+            ceiling = target if settled else _lesser(target, self.parts[name])
             self.parts[name] = _lesser(ceiling, self._unclaimed(name))
         return dead
 
@@ -164,26 +166,21 @@ class Rebalancer:
             if not all(self.parts[name]):
                 self.parts[name] = Part(max(1, position.backend_slots // members), 1 / members)
 
-    def _stakes(self, backend: str) -> dict[str, Stake]:
-        """Of the peers that use this backend."""
-        return {
-            name: peer.claims.stakes[backend]
-            for name, peer in self.peers.items()
-            if backend in peer.claims.stakes
-        }
-
-    def _target(self, backend: str, position: Position) -> Part:
-        demands = {name: stake.demand for name, stake in self._stakes(backend).items()}
-        # Our demand as the others last saw it, so that all divide by the same figures.
-        own = self._claims.stakes.get(backend)
-        demands[self.name] = own.demand if own else position.demand
-        names = sorted(demands)
-        if position.backend_slots < len(names):
-            names = self._in_turn([name for name in names if demands[name]] or names, position)
-            if self.name not in names:
+    def _target(self, backend: str, position: Position, gateways: list[str]) -> Part:
+        demands = {}  # of the gateways that use this backend, in the order that all agree on
+        for name in gateways:
+            if name == self.name:
+                # Our demand as the others last saw it, so that all divide by the same figures.
+                demands[name] = self._claims.stakes.get(backend, position).demand
+            elif stake := self.peers[name].claims.stakes.get(backend):
+                demands[name] = stake.demand
+        if position.backend_slots < len(demands):
+            wanting = [name for name in demands if demands[name]] or list(demands)
+            demands = {name: demands[name] for name in self._in_turn(wanting, position)}
+            if self.name not in demands:
                 return NOTHING
-        parts = _split(position.backend_slots, tuple(demands[name] for name in names))
-        return parts[names.index(self.name)]
+        parts = _split(position.backend_slots, tuple(demands.values()))
+        return parts[list(demands).index(self.name)]
 
     def _in_turn(self, names: list[str], position: Position) -> list[str]:
         """Those whose turn it is. The first one's count of rounds is the clock that all can see."""
@@ -192,15 +189,24 @@ class Rebalancer:
         return (names[first:] + names[:first])[: position.backend_slots]
 
     def _unclaimed(self, backend: str) -> Part:
-        claims = [stake.claim for stake in self._stakes(backend).values()]
-        slots = self._positions[backend].backend_slots - sum(claim.slots for claim in claims)
-        fraction = 1 - sum(claim.fraction for claim in claims)
-        return Part(max(0, slots), max(0.0, fraction))
+        slots, fraction = 0, 0.0
+        for peer in self.peers.values():
+            if stake := peer.claims.stakes.get(backend):
+                slots += stake.claim.slots
+                fraction += stake.claim.fraction
+        return Part(max(0, self._positions[backend].backend_slots - slots), max(0.0, 1 - fraction))
+
+
+# These run several times for each backend in each round, and mostly need not build a new part.
 
 
 def _lesser(one: Part, other: Part) -> Part:
+    if one.slots <= other.slots and one.fraction <= other.fraction:
+        return one
     return Part(min(one.slots, other.slots), min(one.fraction, other.fraction))
 
 
 def _greater(one: Part, other: Part) -> Part:
+    if one.slots >= other.slots and one.fraction >= other.fraction:
+        return one
     return Part(max(one.slots, other.slots), max(one.fraction, other.fraction))

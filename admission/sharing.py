@@ -30,6 +30,9 @@ class Load(NamedTuple):
     tpot_s: float | None  # the strictest target among them
 
 
+_NO_LOAD = Load(0, 0.0, None)
+
+
 class Sent(NamedTuple):
     """Prompts that have just gone to one backend, less their cached parts."""
 
@@ -69,6 +72,7 @@ class Sharing:
         """`on_sent` is called in the middle of a dispatch, once `take_sent` has something."""
         self.rebalancer = Rebalancer(name)
         self.peers: dict[str, Report] = {}
+        self._peer_loads: dict[str, Load] = {}  # by backend, of all peers together
         self._controller = controller
         self._hints: deque[Hint] = deque(maxlen=_MAX_HINTS)
         self._sent: dict[str, Sent] = {}
@@ -112,6 +116,7 @@ class Sharing:
         self._quotas.apply(self._controller.tenants, tenants, gone, self.rebalancer.settled, now)
         for name in gone:
             self.peers.pop(name, None)
+        self._peer_loads = _summed_loads(self.peers.values())
         self._in_contact = True
         self._enforce()
         return gone
@@ -195,21 +200,26 @@ class Sharing:
         for name, pool in self._controller.pools.items():
             pool.demand.hear_peers(sum(demand.get(name, 0.0) for demand in demands))
         for name, backend in self._controller.backends.items():
-            part = self.rebalancer.parts.get(name, NOTHING)
-            loads = [peer.loads[name] for peer in self.peers.values() if name in peer.loads]
-            share = Share(
-                part.fraction,
-                part.slots,
-                sum(load.sequences for load in loads),
-                sum(load.kv_tokens for load in loads),
-                min((load.tpot_s for load in loads if load.tpot_s), default=None),
-            )
+            slots, fraction = self.rebalancer.parts.get(name, NOTHING)
+            sequences, kv_tokens, tpot_s = self._peer_loads.get(name, _NO_LOAD)
             if not self._in_contact and self.peers:
                 # Their reports are stale, but the engine's gauges show what they run.
-                sequences, kv_tokens, _ = backend.evidence.correction
-                sequences = min(round(sequences), backend.whole_slots - part.slots)
-                share = share._replace(peer_sequences=sequences, peer_kv_tokens=kv_tokens)
-            backend.set_share(share)
+                seen_sequences, kv_tokens, _ = backend.evidence.correction
+                sequences = min(round(seen_sequences), backend.whole_slots - slots)
+            share = fraction, slots, sequences, kv_tokens, tpot_s
+            if share != backend.share:
+                backend.set_share(Share(*share))
+
+
+def _summed_loads(reports: Iterable[Report]) -> dict[str, Load]:
+    totals: dict[str, Load] = {}
+    for report in reports:
+        for backend, load in report.loads.items():
+            total = totals.get(backend, _NO_LOAD)
+            tpot_s = min(filter(None, (total.tpot_s, load.tpot_s)), default=None)
+            sequences = total.sequences + load.sequences
+            totals[backend] = Load(sequences, total.kv_tokens + load.kv_tokens, tpot_s)
+    return totals
 
 
 def _position(backend: Backend, pool_demand: float, now: float) -> Position:
