@@ -138,7 +138,7 @@ class _Admin:
     async def decisions(self, request: Request) -> Response:
         decisions = self._gateway.telemetry.decisions.search(
             text=request.query_params.get("q", "").strip(),
-            problems_only=request.query_params.get("problems") in ("1", "true"),
+            problems_only=_flag(request, "problems"),
             limit=min(_number(request, "limit", DEFAULT_DECISIONS), MAX_DECISIONS),
         )
         return _json({"decisions": decisions})
@@ -189,6 +189,13 @@ def _without_secrets(policy: Policy) -> Policy:
 def _audit(request: Request, action: str, target: str) -> None:
     client = request.client.host if request.client else None
     log.info("admin call", extra={"action": action, "target": target, "client": client})
+
+
+def _flag(request: Request, name: str) -> bool:
+    text = request.query_params.get(name, "false")
+    if text not in ("true", "false"):
+        raise HTTPException(400, f"{name} must be true or false.")
+    return text == "true"
 
 
 def _number(request: Request, name: str, default: int) -> int:

@@ -1,5 +1,6 @@
 """The admin API from the outside, for `weir status` and `weir drain`."""
 
+import contextlib
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -51,7 +52,7 @@ class AdminClient:
         return self._call(Status, "GET", "/api/status")
 
     def decisions(self, text: str, problems_only: bool, limit: int) -> list[Decision]:
-        query = {"q": text, "problems": int(problems_only), "limit": limit}
+        query = {"q": text, "problems": problems_only, "limit": limit}
         return self._call(_Decisions, "GET", "/api/decisions", params=query).decisions
 
     def set_drained(self, backend: str, drained: bool) -> None:
@@ -67,13 +68,14 @@ class AdminClient:
                 " Give its admin_listen address with --admin-url."
             ) from None
         if reply.status_code == 401 and method == "POST":
-            raise AdminError("The gateway wants its admin token: set WEIR_ADMIN_TOKEN to it.")
-        try:
+            trouble = "is wrong" if "authorization" in self._http.headers else "is missing"
+            raise AdminError(f"The admin token {trouble}: set WEIR_ADMIN_TOKEN to the gateway's.")
+        with contextlib.suppress(msgspec.DecodeError):
             if reply.is_success:
                 return msgspec.json.decode(reply.content, type=kind)
-            raise AdminError(msgspec.json.decode(reply.content, type=_Refusal).error)
-        except msgspec.DecodeError:
-            raise AdminError(
-                f"{self.url} answers {reply.status_code}, but not as the admin port of this version"
-                " of Weir. Give the admin_listen address, not the clients' one."
-            ) from None
+            if (reply.status_code, method) != (404, "GET"):  # that one is for a wrong URL
+                raise AdminError(msgspec.json.decode(reply.content, type=_Refusal).error)
+        raise AdminError(
+            f"{self.url} answers {reply.status_code}, but not as the admin port of this version of"
+            " Weir. Give the admin_listen address with no path, and not the clients' one."
+        )

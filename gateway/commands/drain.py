@@ -21,7 +21,9 @@ PEER_DELAY_S = 2.0
 
 
 def drain(
-    backend: Annotated[str, typer.Argument(help="Its URL, or host:port, as in `weir status`.")],
+    backend: Annotated[
+        str, typer.Argument(metavar="BACKEND", help="Its URL, or host:port, as in `weir status`.")
+    ],
     undo: Annotated[bool, typer.Option("--undo", help="Put it back.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Return once it is empty.")] = False,
     timeout: Annotated[

@@ -169,8 +169,8 @@ def _pool_is_out(pool: PoolView, backends: list[BackendView]) -> Finding:
     summary = f"Pool {pool.name} has no backend that takes traffic."
     if not backends:
         return Finding(Severity.CRITICAL, summary, "Discovery has found no address for it.")
-    if all(backend.draining for backend in backends):
-        return Finding(Severity.CRITICAL, summary, "All of them are drained: put one back.")
+    if any(each.drained and each.health is HealthState.HEALTHY for each in backends):
+        return Finding(Severity.CRITICAL, summary, "Those that work are drained: put one back.")
     if all(backend.health is HealthState.STARTING for backend in backends):
         return Finding(Severity.WARNING, summary, "None of them has answered yet.")
     return Finding(Severity.CRITICAL, summary, "Check that vLLM is running and can be reached.")

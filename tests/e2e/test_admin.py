@@ -147,6 +147,7 @@ async def test_a_bad_call_gets_a_json_error_that_names_the_cause(start_gateway, 
         assert (reply.status_code, cause in reply.json()["error"]) == (status, True), body
     for path, status in [
         ("/api/decisions?limit=-1", 400),
+        ("/api/decisions?problems=yes", 400),
         ("/dashboard/history?after=1e30", 400),
         ("/api/drain", 405),
         ("/assets/..%2Fapp.py", 404),

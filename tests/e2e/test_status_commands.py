@@ -94,6 +94,8 @@ async def test_mistakes_get_one_sentence_that_names_the_fix(start_replica, start
     commands = {
         "No gateway answers": await weir("status", "--admin-url", f"127.0.0.1:{free_port()}"),
         "not the clients' one": await weir("status", "--admin-url", gateway.url),
+        "with no path": await weir("status", "--admin-url", f"{gateway.admin_url}/metrics"),
+        "token is wrong": await weir("drain", replica.url, "--admin-token", "other", *admin),
         f"Did you mean {replica.url}?": await weir("drain", f"{replica.url}0", *admin),
         "WEIR_ADMIN_TOKEN": await weir("drain", replica.url, *admin),
     }

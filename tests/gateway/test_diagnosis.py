@@ -159,6 +159,7 @@ def test_a_pool_with_every_backend_out_says_why():
     dead = [backend("a", available=False, health=HealthState.EJECTED, health_reason="refused")]
 
     assert "put one back" in headline(traffic(), backends=drained)[1]
+    assert "put one back" in headline(traffic(), backends=drained + dead)[1]
     out, ejected = diagnose(status(traffic(), backends=dead))
     assert (out.severity, ejected.summary) == (Severity.CRITICAL, "Backend a is ejected: refused.")
 
