@@ -5,8 +5,8 @@ import logging
 import ssl
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from admission.backend import Backend
 from admission.controller import Controller
@@ -36,11 +36,28 @@ class PoolConnection:
     connect_timeout_s: float = 2.0
 
 
+class _Endpoint(NamedTuple):
+    """All that a backend's connections are made from."""
+
+    address: Address
+    api_key: str | None
+    ssl_context: ssl.SSLContext | None  # None trusts the system's authorities
+    connect_timeout_s: float
+
+    def connect(self) -> Upstream:
+        return Upstream(
+            self.address.url,
+            api_key=self.api_key,
+            ssl_context=self.ssl_context,
+            server_name=self.address.server_name,
+            connect_timeout_s=self.connect_timeout_s,
+        )
+
+
 @dataclass(slots=True)
 class _Member:
     monitor: Monitor
-    address: Address
-    pool: PoolConnection  # without its list of backends, which does not affect a connection
+    endpoint: _Endpoint
 
 
 class Fleet:
@@ -69,7 +86,7 @@ class Fleet:
         self._sources: dict[str, tuple[DnsSource, asyncio.Task[None]]] = {}
         self._members: dict[str, _Member] = {}
         self._leaving: dict[str, _Member] = {}  # unwatched, and kept only for their last requests
-        self._ssl_contexts: dict[str | None, ssl.SSLContext] = {}
+        self._ssl_contexts: dict[str, ssl.SSLContext] = {}  # by pool
         self._probed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -77,7 +94,12 @@ class Fleet:
         """Follow a new configuration. A backend that stays keeps its monitor and its health."""
         self._pools = list(pools)
         self._settings = health or HealthSettings()
-        self._ssl_contexts.clear()
+        # Read now, while the files are known to be good, rather than when an address is discovered.
+        self._ssl_contexts = {
+            pool.name: ssl.create_default_context(cafile=pool.ca_file)
+            for pool in self._pools
+            if pool.ca_file is not None
+        }
         self._watch_sources()
         self._reconcile()
         if self._timer is None:
@@ -176,15 +198,16 @@ class Fleet:
             task = asyncio.create_task(source.watch(self._reconcile, self._dns_interval_s))
             self._sources[name] = (source, task)
 
-    def _wanted(self) -> dict[str, tuple[Address, PoolConnection]]:
-        """By name. An address that two pools discover belongs to the first."""
-        wanted: dict[str, tuple[Address, PoolConnection]] = {}
+    def _wanted(self) -> dict[str, tuple[str, _Endpoint]]:
+        """Each backend's pool and endpoint. An address that two pools discover is the first's."""
+        wanted: dict[str, tuple[str, _Endpoint]] = {}
         for pool in self._pools:
-            connection = replace(pool, backends=())
+            context = self._ssl_contexts.get(pool.name)
             for url in pool.backends:
                 found = self._sources[url][0].addresses if url in self._sources else [Address(url)]
                 for address in found:
-                    wanted.setdefault(address.url, (address, connection))
+                    endpoint = _Endpoint(address, pool.api_key, context, pool.connect_timeout_s)
+                    wanted.setdefault(address.url, (pool.name, endpoint))
         return wanted
 
     def _reconcile(self) -> None:
@@ -192,28 +215,28 @@ class Fleet:
         wanted = self._wanted()
         for name in self._members.keys() - wanted.keys():
             self._remove(name, now)
-        for name, (address, pool) in wanted.items():
-            backend = self._controller.add_backend(name, pool.name, now)
+        for name, (pool, endpoint) in wanted.items():
+            backend = self._controller.add_backend(name, pool, now)
             member = self._members.get(name)
             if member is None or member.monitor.backend is not backend:
-                self._add(backend, address, pool)
-            elif (member.address, member.pool) != (address, pool):
+                self._add(backend, endpoint)
+            elif member.endpoint != endpoint:
                 member.monitor.upstream.close()
-                member.monitor.upstream = self._connect(address, pool)
-                member.address, member.pool = address, pool
+                member.monitor.upstream = endpoint.connect()
+                member.endpoint = endpoint
             self._members[name].monitor.health.settings = self._settings
             self._controller.set_draining(backend, name in self.drained, now)
         self._changed()
 
-    def _add(self, backend: Backend, address: Address, pool: PoolConnection) -> None:
+    def _add(self, backend: Backend, endpoint: _Endpoint) -> None:
         if former := self._members.get(backend.name) or self._leaving.pop(backend.name, None):
             former.monitor.stop()
             former.monitor.upstream.close()
-        upstream = self._connect(address, pool)
+        upstream = endpoint.connect()
         monitor = Monitor(
             self._controller, backend, upstream, self._settings, self._changed, self._on_eject
         )
-        self._members[backend.name] = _Member(monitor, address, pool)
+        self._members[backend.name] = _Member(monitor, endpoint)
 
     def _remove(self, name: str, now: float) -> None:
         log.info("backend left its pool and is being drained", extra={"backend": name})
@@ -221,19 +244,5 @@ class Fleet:
         member.monitor.stop()
         self._controller.remove_backend(member.monitor.backend, now)
         # The address may be given to a new pod, which nobody asked to drain.
-        if member.address.server_name is not None and name in self.drained:
+        if member.endpoint.address.server_name is not None and name in self.drained:
             self.drain(name, False)
-
-    def _connect(self, address: Address, pool: PoolConnection) -> Upstream:
-        context = None
-        if address.url.startswith("https:"):
-            if pool.ca_file not in self._ssl_contexts:  # loading certificates takes some 20 ms
-                self._ssl_contexts[pool.ca_file] = ssl.create_default_context(cafile=pool.ca_file)
-            context = self._ssl_contexts[pool.ca_file]
-        return Upstream(
-            address.url,
-            api_key=pool.api_key,
-            ssl_context=context,
-            server_name=address.server_name,
-            connect_timeout_s=pool.connect_timeout_s,
-        )

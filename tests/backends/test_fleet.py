@@ -119,26 +119,54 @@ async def test_an_address_that_disappears_is_drained_and_an_outage_removes_nothi
     assert replica.url not in watched.backends
 
 
-@pytest.mark.parametrize(
-    ("certified", "state"),
-    [("chat.test", HealthState.HEALTHY), ("other.test", HealthState.EJECTED)],
-)
-async def test_a_discovered_address_must_hold_a_certificate_for_the_name(
-    watched, tmp_path, certified, state
-):
+@pytest.fixture
+def serve_tls(cleanup):
+    """Starts a server that answers 200 to anything, and gives its dns+ URL."""
+
     async def answer(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
         writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
         writer.close()
 
+    async def start(certificate):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        certificate.configure_cert(context)
+        server = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=context)
+        cleanup.callback(server.close)
+        return f"dns+https://chat.test:{server.sockets[0].getsockname()[1]}"
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("certified", "state"),
+    [("chat.test", HealthState.HEALTHY), ("other.test", HealthState.EJECTED)],
+)
+async def test_a_discovered_address_must_hold_a_certificate_for_the_name(
+    watched, serve_tls, tmp_path, certified, state
+):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert(certified).configure_cert(context)
-    async with await asyncio.start_server(answer, "127.0.0.1", 0, ssl=context) as server:
-        watched.addresses = ["127.0.0.1"]
-        port = server.sockets[0].getsockname()[1]
-        watched.apply(f"dns+https://chat.test:{port}", ca_file=str(tmp_path / "ca.pem"))
-        await watched.fleet.wait_probed()
-        (backend,) = watched.backends.values()
-        assert watched.fleet.health(backend).state is state
+    watched.addresses = ["127.0.0.1"]
+    watched.apply(await serve_tls(authority.issue_cert(certified)), ca_file=tmp_path / "ca.pem")
+    await watched.fleet.wait_probed()
+    (backend,) = watched.backends.values()
+    assert watched.fleet.health(backend).state is state
+
+
+async def test_a_ca_file_is_read_at_each_reload_and_is_not_needed_in_between(
+    watched, serve_tls, tmp_path
+):
+    authority, ca_file = trustme.CA(), tmp_path / "ca.pem"
+    source = await serve_tls(authority.issue_cert("chat.test"))
+    trustme.CA().cert_pem.write_to_path(ca_file)
+    watched.apply(source, ca_file=ca_file)
+    ca_file.unlink()
+    watched.addresses = ["127.0.0.1"]
+    (backend,) = await wait_until(watched.backends.values)
+    await wait_until(lambda: watched.fleet.health(backend).state is HealthState.EJECTED)
+
+    authority.cert_pem.write_to_path(ca_file)
+    watched.apply(source, ca_file=ca_file)
+
+    await wait_until(lambda: backend.usable)
