@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from admission.policy import LONG_PROMPT_TOKENS, LONG_ROUTE, SHORT_ROUTE
 from backends.upstream import Upstream, UpstreamError
 from capacity.prompts import chat_body, filler
 from capacity.replica.server import Replica
 from capacity.replica.settings import ReplicaSettings
 from capacity.workloads import Arrival, Group, Lengths, blend
-from gateway.config.policy import LONG_PROMPT_TOKENS, LONG_ROUTE, SHORT_ROUTE
 
 MODEL = "sim"
 # Small GPUs and short answers: the fleet is overloaded at a rate that costs a laptop little, and

@@ -1,3 +1,5 @@
+"""`weir check`."""
+
 import sys
 from typing import Annotated
 

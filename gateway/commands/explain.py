@@ -1,3 +1,5 @@
+"""`weir explain`."""
+
 import json
 import sys
 from typing import Annotated, Any
@@ -12,6 +14,7 @@ from backends.sizing.tokenizer import load_tokenizers
 from capacity.units import parse_count
 from gateway.commands.config_file import FileArgument, FileFlag, named_file
 from gateway.commands.errors import fail, load_or_fail
+from gateway.commands.options import option
 from gateway.config.document import decode_text
 from gateway.config.problems import no_such
 from gateway.config.settings import Settings
@@ -28,15 +31,8 @@ _PATH_BY_FIELD = {
 }
 
 
-def _count(text: str) -> int:
-    try:
-        return parse_count(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
 def _count_option(text: str) -> Any:
-    return typer.Option(parser=_count, metavar="N", help=text)
+    return option(None, text, parse_count, least=0)
 
 
 def explain(

@@ -1,4 +1,4 @@
-"""Kinds of flag, for the capacity commands. A number may carry a unit."""
+"""Kinds of flag. A number may carry a unit."""
 
 import math
 from collections.abc import Callable
@@ -29,12 +29,14 @@ def switch(name: str, panel: str, text: str) -> Any:
     return typer.Option(name, help=text, rich_help_panel=panel)
 
 
-def text_option(panel: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
+def text_option(panel: str | None, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
     """With no `metavar`, help shows the choices of an enum."""
     return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar, **more)
 
 
-def option(panel: str, text: str, parse: Callable[[str], float], least: float = _LEAST) -> Any:
+def option(
+    panel: str | None, text: str, parse: Callable[[str], float], least: float = _LEAST
+) -> Any:
     def checked(given: str) -> float:
         try:
             value = parse(given)

@@ -1,3 +1,5 @@
+"""`weir schema`."""
+
 from gateway.config.schema import json_schema_text
 
 

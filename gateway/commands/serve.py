@@ -1,3 +1,5 @@
+"""`weir serve`."""
+
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,6 +8,7 @@ import typer
 
 from gateway import app
 from gateway.commands.errors import fail
+from gateway.commands.options import text_option
 from gateway.config.flags import TOP_LEVEL, settings_from_flags
 from gateway.config.load import flag_for, load_settings
 from gateway.config.problems import ConfigError
@@ -18,10 +21,6 @@ _FLAGS = "Without a file"
 _LONG = "A second pool, for long prompts"
 
 
-def _option(panel: str, metavar: str, text: str, envvar: str | None = None) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, envvar=envvar)
-
-
 def serve(
     context: typer.Context,
     config: Annotated[
@@ -31,54 +30,60 @@ def serve(
         ),
     ] = None,
     backend: Annotated[
-        list[str] | None, _option(_FLAGS, "URL", "A vLLM replica. Repeat it for more.")
+        list[str] | None, text_option(_FLAGS, "URL", "A vLLM replica. Repeat it for more.")
     ] = None,
     ttft: Annotated[
-        str | None, _option(_FLAGS, "TIME", "The target for the first token, such as 400ms.")
+        str | None, text_option(_FLAGS, "TIME", "The target for the first token, such as 400ms.")
     ] = None,
     tpot: Annotated[
-        str | None, _option(_FLAGS, "TIME", "The target per output token, such as 40ms.")
+        str | None, text_option(_FLAGS, "TIME", "The target per output token, such as 40ms.")
     ] = None,
     queue_timeout: Annotated[
-        str | None, _option(_FLAGS, "TIME", "How long a request may wait. Default: 30s.")
+        str | None, text_option(_FLAGS, "TIME", "How long a request may wait. Default: 30s.")
     ] = None,
     max_num_seqs: Annotated[
-        str | None, _option(_FLAGS, "N", "As given to vLLM. Default: 256.")
+        str | None, text_option(_FLAGS, "N", "As given to vLLM. Default: 256.")
     ] = None,
     max_num_batched_tokens: Annotated[
-        str | None, _option(_FLAGS, "N", "As given to vLLM. Default: 2048.")
+        str | None, text_option(_FLAGS, "N", "As given to vLLM. Default: 2048.")
     ] = None,
     backend_api_key: Annotated[
-        str | None, _option(_FLAGS, "KEY", "The replicas' API key.", _BACKEND_KEY_VARIABLE)
+        str | None,
+        text_option(_FLAGS, "KEY", "The replicas' API key.", envvar=_BACKEND_KEY_VARIABLE),
     ] = None,
     long_backend: Annotated[
-        list[str] | None, _option(_LONG, "URL", "A replica for long prompts. Repeat it for more.")
+        list[str] | None,
+        text_option(_LONG, "URL", "A replica for long prompts. Repeat it for more."),
     ] = None,
     long_threshold: Annotated[
-        str | None, _option(_LONG, "N", "A prompt is long from this size. Default: 4096.")
+        str | None, text_option(_LONG, "N", "A prompt is long from this size. Default: 4096.")
     ] = None,
     long_ttft: Annotated[
-        str | None, _option(_LONG, "TIME", "The target for their first token. Default: none.")
+        str | None, text_option(_LONG, "TIME", "The target for their first token. Default: none.")
     ] = None,
     long_max_num_seqs: Annotated[
-        str | None, _option(_LONG, "N", "If it differs from --max-num-seqs.")
+        str | None, text_option(_LONG, "N", "If it differs from --max-num-seqs.")
     ] = None,
     long_max_num_batched_tokens: Annotated[
-        str | None, _option(_LONG, "N", "If it differs from --max-num-batched-tokens.")
+        str | None, text_option(_LONG, "N", "If it differs from --max-num-batched-tokens.")
     ] = None,
     listen: Annotated[
-        str | None, _option(_ANY, "HOST:PORT", "For clients. Default: 127.0.0.1:8080.")
+        str | None, text_option(_ANY, "HOST:PORT", "For clients. Default: 127.0.0.1:8080.")
     ] = None,
     admin_listen: Annotated[
-        str | None, _option(_ANY, "HOST:PORT", "For the dashboard. Default: 127.0.0.1:8081.")
+        str | None, text_option(_ANY, "HOST:PORT", "For the dashboard. Default: 127.0.0.1:8081.")
     ] = None,
     admin_token: Annotated[
         str | None,
-        _option(_ANY, "TOKEN", "For admin calls that change things.", "WEIR_ADMIN_TOKEN"),
+        text_option(
+            _ANY, "TOKEN", "For admin calls that change things.", envvar="WEIR_ADMIN_TOKEN"
+        ),
     ] = None,
-    redis: Annotated[str | None, _option(_ANY, "URL", "For several gateways on one fleet.")] = None,
+    redis: Annotated[
+        str | None, text_option(_ANY, "URL", "For several gateways on one fleet.")
+    ] = None,
     mode: Annotated[
-        str | None, _option(_ANY, "enforce|observe", "observe holds nothing back, and records.")
+        str | None, text_option(_ANY, "enforce|observe", "observe holds nothing back, and records.")
     ] = None,
 ) -> None:
     """Run the gateway, from flags or from a configuration file.

@@ -3,14 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from admission.policy import LONG_PROMPT_TOKENS, LONG_ROUTE, SHORT_ROUTE
 from gateway.config.load import flag_for, settings_from_mapping
-from gateway.config.policy import (
-    LONG_POOL,
-    LONG_PROMPT_TOKENS,
-    LONG_ROUTE,
-    ONLY_ROUTE,
-    SHORT_ROUTE,
-)
+from gateway.config.policy import LONG_POOL, ONLY_ROUTE
 from gateway.config.problems import ConfigError, Where
 from gateway.config.settings import Settings
 

@@ -9,6 +9,9 @@ from admission.policy import (
     BACKGROUND_MAX_BACKEND_SHARE,
     BACKGROUND_QUEUE_TIMEOUT_S,
     DEFAULT_MIN_SHARE,
+    LONG_PROMPT_TOKENS,
+    LONG_ROUTE,
+    SHORT_ROUTE,
     Bounds,
     Match,
     Policy,
@@ -24,10 +27,7 @@ from gateway.config.problems import Report, Where, no_such, spell
 
 # What is assumed when no routes are given.
 ONLY_ROUTE = "default"
-SHORT_ROUTE = "short-chat"
-LONG_ROUTE = "long-document"
 LONG_POOL = "long"
-LONG_PROMPT_TOKENS = 4096  # two steps of vLLM's smallest default token budget
 _SHARE_SLACK = 1e-6  # lets shares such as 0.1 + 0.2 + 0.7 add up to 1
 
 
