@@ -1,6 +1,6 @@
 """How close `weir plan` comes to vLLM measured on real GPUs.
 
-    python benchmarks/plan_accuracy.py gpu-latency.csv kv-cache-sizes.csv [--fit]
+    python -m benchmarks.plan_accuracy gpu-latency.csv kv-cache-sizes.csv [--fit]
 
 docs/plan.md describes the two files. `--fit` derives the constants of capacity/plan/speed.py
 afresh, from the groups marked "fitted" alone, and reports with those.
@@ -56,6 +56,22 @@ class Run:
         sequences = self.rate_rps * self.shape.output_tokens * self.tpot_s
         return state.at_sequences(sequences).tpot_s / self.tpot_s - 1
 
+    def data_sheet_share(self) -> float:
+        """The least part of a perfect GPU's time that this run would take. Over 1 cannot be.
+
+        Attention reads the KV cache, and in between the layers read weights or multiply.
+        """
+        model, gpu, shape = self.deployment.model, self.deployment.gpu, self.shape
+        tp = self.deployment.layout.tp
+        bytes_per_s = gpu.bandwidth_gb_s * 1e9
+        tokens_read = self.rate_rps * shape.output_tokens * shape.context_tokens
+        kv = tokens_read * model.kv_bytes_per_token(tp, shape.context_tokens) / bytes_per_s
+        head_bytes = model.embedding_weights * model.activation_bytes
+        weights = (model.dense_bytes + head_bytes) / tp / self.tpot_s / bytes_per_s
+        flops = self.rate_rps * shape.prompt_tokens * 2 * model.dense_weights / tp
+        prefill = flops / (gpu.tflops * 1e12 * 16 / model.precision.math_bits)
+        return kv + max(weights, prefill)
+
 
 def preset_for(hub_id: str) -> str | None:
     name = hub_id.lower()
@@ -78,7 +94,7 @@ def group_of(row: Row, model: Model) -> tuple[str, bool]:
     return group, model.name == "qwen3-32b" and not row["precision"] and row["out_mean"] != "512"
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(path: Path, quantised_kv: str) -> list[Run]:
     sweeps: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in read_rows(path):
         if row["source"] != "inferno_llama8b":
@@ -90,13 +106,16 @@ def read_runs(path: Path) -> list[Run]:
     for rows in sweeps.values():
         highest_rps = max(measured_rate_rps(row) for row in rows)
         # A saturation run's queue grows without end, so it has a rate but no steady TPOT.
-        runs += [to_run(row, highest_rps) for row in rows if row["load"] != "saturation"]
+        runs += [
+            to_run(row, highest_rps, quantised_kv) for row in rows if row["load"] != "saturation"
+        ]
     return runs
 
 
-def to_run(row: Row, highest_rps: float) -> Run:
+def to_run(row: Row, highest_rps: float, quantised_kv: str) -> Run:
     """With the planner's defaults: the rows state neither engine flags nor KV precision."""
-    model = load_model(preset_for(row["model"]) or row["model"], row["precision"] or "auto")
+    dtypes = (row["precision"], quantised_kv) if row["precision"] else ()
+    model = load_model(preset_for(row["model"]) or row["model"], *dtypes)
     group, fitted = group_of(row, model)
     rate_rps = measured_rate_rps(row)
     return Run(
@@ -148,14 +167,19 @@ def report_speed(runs: list[Run], calibration: Calibration) -> bool:
     groups["ALL tensor-parallel, held out"] = [run for run in parallel if not run.fitted]
 
     print("Capacity at the measured TPOT, above half of a sweep's top rate; TPOT on every row")
-    print(f"{'':46}{'rows':>6}{'capacity':>10}{'bias':>7}{'worst':>7}{'rows':>8}{'TPOT':>7}")
+    print(
+        f"{'':46}{'rows':>6}{'capacity':>10}{'bias':>7}{'worst':>7}{'rows':>8}{'TPOT':>7}", end=""
+    )
+    print("  most of the data sheet, and rows over it")
     for name, members in groups.items():
         capacity = [run.capacity_error(calibration) for run in members if run.loaded]
         tpot = [run.tpot_error(calibration) for run in members]
+        shares = [run.data_sheet_share() for run in members]
         print(
             f"{name:46}{len(capacity):6}{mean_size(capacity):10.1%}"
             f"{statistics.fmean(capacity):+7.0%}{max(capacity, key=abs):+7.0%}"
             f"{len(tpot):8}{mean_size(tpot):7.1%}"
+            f"{max(shares):8.0%}{sum(share > 1 for share in shares):4}"
         )
     return mean_size([run.capacity_error(calibration) for run in small if run.loaded]) <= 0.12
 
@@ -198,8 +222,9 @@ def main() -> None:
     parser.add_argument("latency", type=Path)
     parser.add_argument("kv_sizes", type=Path)
     parser.add_argument("--fit", action="store_true")
+    parser.add_argument("--quantised-kv", default="auto", help="the KV dtype of quantised models")
     arguments = parser.parse_args()
-    runs = read_runs(arguments.latency)
+    runs = read_runs(arguments.latency, arguments.quantised_kv)
     calibration = CALIBRATION
     if arguments.fit:
         calibration = fit([run for run in runs if run.fitted])

@@ -26,6 +26,6 @@ def p90(values: Percentiles | None) -> float | None:
 
 
 def describe_slo(slo: Slo, e2e_s: float | None = None) -> str:
-    named = {"TTFT": slo.ttft_s, "TPOT": slo.tpot_s, "ITL": slo.itl_s, "end to end": e2e_s}
+    named = {"TTFT": slo.ttft_s, "TPOT": slo.tpot_s, "max ITL": slo.itl_s, "end to end": e2e_s}
     given = [f"{name} {format_duration(limit_s)}" for name, limit_s in named.items() if limit_s]
     return ", ".join(given) or "no latency targets"

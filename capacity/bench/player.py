@@ -187,7 +187,7 @@ class Player:
 
     async def _report(self, rate_rps: float, on_progress: Callable[[str], object]) -> None:
         while True:
-            now_s = max(0, self._now())
+            now_s = min(max(0, self._now()), self._traffic.end_s)
             phase = "warming up" if now_s < self._traffic.start_s else "measuring"
             if now_s >= self._traffic.end_s:
                 phase = "waiting for the last answers"

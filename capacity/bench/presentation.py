@@ -60,7 +60,7 @@ def verdict(measurement: Measurement) -> str:
         return "interrupted"
     if not measurement.checks:
         return "no requests"
-    return "holds" if measurement.holds else f"breaks {name_check(measurement.broken[0])}"
+    return "holds" if measurement.holds else f"broken by {name_check(measurement.broken[0])}"
 
 
 def blocks(record: Record) -> Iterator[Block]:

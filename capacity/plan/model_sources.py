@@ -1,5 +1,6 @@
 """Finds a model's configuration: in a file, among the presets or on the Hugging Face Hub."""
 
+import contextlib
 import difflib
 import json
 import re
@@ -19,7 +20,9 @@ _MAX_CONFIG_BYTES = 16 * 2**20  # lists of unquantised modules reach a megabyte 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # The parts of a model's name that say nothing of its shape.
 _NAME_NOISE = re.compile(r"^meta-|-(instruct|chat|it|base)\b|-v0\.[13]$|-2503$")
-# ModelOpt checkpoints may leave quantisation out of config.json, but are named for it.
+# NVIDIA's ModelOpt declares quantisation, of the KV cache too, in a file of its own.
+_MODELOPT_FILE = "hf_quant_config.json"
+# Where that file cannot be fetched, the name still tells the weights' precision.
 _QUANTISED_NAME = re.compile(r"-(fp8|nvfp4|fp4)\b", re.IGNORECASE)
 
 
@@ -73,8 +76,7 @@ def _find_config(source: str) -> dict[str, Any]:
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:
     config = _read_json(path)
-    # NVIDIA's ModelOpt declares quantisation in a file of its own.
-    beside = path.with_name("hf_quant_config.json")
+    beside = path.with_name(_MODELOPT_FILE)
     if not config.get("quantization_config") and beside.is_file():
         config["quantization_config"] = _read_json(beside).get("quantization")
     return config
@@ -105,7 +107,10 @@ def _download_checkpoint(repo_id: str) -> dict[str, Any]:
             f"cannot fetch config.json of {repo_id} from Hugging Face: {cause} "
             "Check the id, set HF_TOKEN if the model is gated, or give the file's path."
         ) from None
-    config = _read_json(path)
+    if not _read_json(path).get("quantization_config"):
+        with contextlib.suppress(Exception):  # most checkpoints have no such file
+            hf_hub_download(repo_id, _MODELOPT_FILE)  # it lands beside config.json
+    config = _read_checkpoint(path)
     if not config.get("quantization_config") and (suffix := _QUANTISED_NAME.search(repo_id)):
         config["quantization_config"] = {"quant_method": suffix[1]}
     return config

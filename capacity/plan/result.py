@@ -15,6 +15,7 @@ from capacity.plan.search import Answer, Fleet, Question
 
 JSON_VERSION = 1
 _MODEL_LEN_STEP = 1024
+_GPU_FIELDS = ("name", "memory_gib", "bandwidth_gb_s", "tflops", "link_gb_s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class EstimatedPlan:
                 "weight_dtype": model.precision.name,
                 "kv_cache_bits": 8 * model.kv_value_bytes,
             },
-            "gpu": asdict(question.gpu),
+            "gpu": {name: getattr(question.gpu, name) for name in _GPU_FIELDS},
             **_demand_json(question),
             **asdict(question.headroom),
             "layouts": [_fleet_json(fleet, question) for fleet in self.answer.fleets],

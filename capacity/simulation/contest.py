@@ -1,10 +1,11 @@
 """Plays the same traffic under each policy and each rival, on as many cores as there are."""
 
+import contextlib
 import multiprocessing
 import signal
-from collections.abc import Callable, Generator, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
-from functools import partial
+from multiprocessing.pool import Pool
 
 from admission.policy import Policy
 from capacity.scoring import Scorecard, SizeBand, sheds_by_prompt_size
@@ -16,6 +17,7 @@ from capacity.simulation.weir import Weir, judge_by_route
 from capacity.traffic import Traffic
 
 PROGRESS_INTERVAL_S = 0.2
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,19 @@ class Finisher:
     cache_hit_rate: float | None
 
 
-# Shared between processes: each entrant's virtual seconds played, or a rival's settings tried.
-_progress: MutableSequence[float] = []
+@dataclass(frozen=True)
+class _Work:
+    """A worker gets this as it starts. Sent with each task, it would fill the pool's pipe, and a
+    pool cannot be ended while it waits to write there."""
+
+    entrants: Sequence[Entrant]
+    traffic: Traffic
+    seed: int
+    # Shared between processes: each entrant's virtual seconds played, or a rival's settings tried.
+    progress: MutableSequence[float]
+
+
+_work: _Work
 
 
 def contest(
@@ -49,42 +62,64 @@ def contest(
     seed: int,
     jobs: int,
     on_progress: Callable[[str], object],
-) -> Generator[Finisher, None, None]:
-    """Yields each entrant as it finishes. Closing the iterator ends the rest."""
+) -> list[Finisher]:
+    """In the entrants' order. After Ctrl-C or SIGTERM, only those that had finished."""
     progress = multiprocessing.RawArray("d", len(entrants))
-    with multiprocessing.Pool(min(jobs, len(entrants)), _start_worker, [progress]) as pool:
-        finishers = pool.imap_unordered(partial(_play, traffic, seed), enumerate(entrants))
-        left = {entrant.name: number for number, entrant in enumerate(entrants)}
-        while left:
-            try:
+    work = _Work(entrants, traffic, seed, progress)
+    finished: dict[str, Finisher] = {}
+    with _noting_signals() as signals, _pool(min(jobs, len(entrants)), work) as pool:
+        finishers = pool.imap_unordered(_play, range(len(entrants)))
+        while len(finished) < len(entrants) and not signals:
+            with contextlib.suppress(multiprocessing.TimeoutError):
                 finisher = finishers.next(PROGRESS_INTERVAL_S)
-            except multiprocessing.TimeoutError:
-                doing = [_doing(entrants[i], progress[i], traffic) for i in left.values()]
-                done = f"{len(entrants) - len(left)} of {len(entrants)} done"
-                on_progress("; ".join([done, *filter(None, doing)]))
-            else:
-                del left[finisher.name]
-                yield finisher
+                finished[finisher.name] = finisher
+            doing = [
+                _doing(entrant, progress[number], traffic)
+                for number, entrant in enumerate(entrants)
+                if progress[number] and entrant.name not in finished
+            ]
+            on_progress("; ".join([f"{len(finished)} of {len(entrants)} done", *doing]))
+    return [finished[entrant.name] for entrant in entrants if entrant.name in finished]
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """An exception raised from a handler could strike inside the pool, and leave it hanging."""
+    noted: list[int] = []
+    before = [signal.signal(each, lambda number, _: noted.append(number)) for each in _STOP_SIGNALS]
+    try:
+        yield noted
+    finally:
+        for number, handler in zip(_STOP_SIGNALS, before, strict=True):
+            signal.signal(number, handler)
+
+
+def _pool(processes: int, work: _Work) -> Pool:
+    """A worker inherits those handlers, so it starts deaf to signals until it has set its own."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        return multiprocessing.Pool(processes, _start_worker, [work])
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _doing(entrant: Entrant, progress: float, traffic: Traffic) -> str:
-    if not progress:
-        return ""
     if entrant.is_rival:
         return f"{entrant.name}: {progress:.0f} settings tried"
     return f"{entrant.name}: {min(1, progress / traffic.end_s):.0%}"
 
 
-def _start_worker(progress: MutableSequence[float]) -> None:
-    global _progress
-    _progress = progress
+def _start_worker(work: _Work) -> None:
+    global _work
+    _work = work
     # The parent ends the pool, and does so with SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
-def _play(traffic: Traffic, seed: int, numbered: tuple[int, Entrant]) -> Finisher:
-    number, entrant = numbered
+def _play(number: int) -> Finisher:
+    entrant, traffic = _work.entrants[number], _work.traffic
     judge = judge_by_route(entrant.policy, entrant.replicas)
     scenario = Scenario(
         entrant.replicas,
@@ -92,12 +127,12 @@ def _play(traffic: Traffic, seed: int, numbered: tuple[int, Entrant]) -> Finishe
         judge,
         traffic.start_s,
         traffic.end_s,
-        seed,
+        _work.seed,
         aliases=entrant.policy.aliases,
     )
 
     def advance(by: float) -> None:
-        _progress[number] += by
+        _work.progress[number] += by
 
     rival = None
     if entrant.is_rival:

@@ -18,7 +18,9 @@ JSON_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Setting:
+class Stage:
+    """What every entrant was given."""
+
     source: str
     hardware: str
     seed: int
@@ -26,22 +28,22 @@ class Setting:
     policies: Sequence[Entrant]
 
 
-def to_json(setting: Setting, finishers: Sequence[Finisher]) -> dict[str, Any]:
+def to_json(stage: Stage, finishers: Sequence[Finisher]) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         "simulated": True,
-        "hardware": setting.hardware,
-        "source": setting.source,
-        "seed": setting.seed,
-        "warm_up_s": setting.traffic.start_s,
-        "duration_s": setting.traffic.duration_s,
-        "replicas": {entrant.name: _pool_sizes(entrant) for entrant in setting.policies},
+        "hardware": stage.hardware,
+        "source": stage.source,
+        "seed": stage.seed,
+        "warm_up_s": stage.traffic.start_s,
+        "duration_s": stage.traffic.duration_s,
+        "replicas": {entrant.name: _pool_sizes(entrant) for entrant in stage.policies},
         "results": finishers,
     }
 
 
-def blocks(setting: Setting, finishers: Sequence[Finisher]) -> Iterator[Block]:
-    yield from map(Text, _notes(setting))
+def blocks(stage: Stage, finishers: Sequence[Finisher]) -> Iterator[Block]:
+    yield from map(Text, _notes(stage))
     yield Heading("All routes")
     yield _overview(finishers)
     yield Text(
@@ -49,7 +51,7 @@ def blocks(setting: Setting, finishers: Sequence[Finisher]) -> Iterator[Block]:
         "took.\nIn target is their share of all requests, and kept their share of those served."
     )
     yield from _verdict(finishers)
-    routes = [route for entrant in setting.policies for route in entrant.policy.routes]
+    routes = [route for entrant in stage.policies for route in entrant.policy.routes]
     for name in sorted({name for finisher in finishers for name in finisher.routes}):
         slos = [replace(route.slo, itl_s=None) for route in routes if route.name == name]
         targets = dict.fromkeys(map(describe_slo, slos or [Slo()]))
@@ -63,14 +65,14 @@ def blocks(setting: Setting, finishers: Sequence[Finisher]) -> Iterator[Block]:
         yield Table(["Rival", "Settings"], [row for row in settings if row[1]])
 
 
-def _notes(setting: Setting) -> Iterator[str]:
-    requests, duration_s = setting.traffic.scored_requests, setting.traffic.duration_s
-    yield f"Simulated: {setting.hardware}."
+def _notes(stage: Stage) -> Iterator[str]:
+    requests, duration_s = stage.traffic.scored_requests, stage.traffic.duration_s
+    yield f"Simulated: {stage.hardware}."
     yield (
-        f"Traffic: {setting.source}; {requests:,} requests over {math.ceil(duration_s):,} s, "
+        f"Traffic: {stage.source}; {requests:,} requests over {math.ceil(duration_s):,} s, "
         f"{requests / duration_s:.3g} a second."
     )
-    for entrant in setting.policies:
+    for entrant in stage.policies:
         sizes = ", ".join(f"{count} in {pool}" for pool, count in _pool_sizes(entrant).items())
         yield f"Replicas for {entrant.name}: {sizes}."
         policy = entrant.policy

@@ -9,6 +9,9 @@ import msgspec
 from admission.policy import (
     ASSUMED_MAX_NUM_BATCHED_TOKENS,
     ASSUMED_MAX_NUM_SEQS,
+    LONG_PROMPT_TOKENS,
+    LONG_ROUTE,
+    SHORT_ROUTE,
     Bounds,
     Match,
     Policy,
@@ -26,7 +29,6 @@ from capacity.workloads import Workload
 DEFAULT_REPLICAS = 4
 DEFAULT_TTFT_S = 0.4
 DEFAULT_TPOT_S = 0.04
-LONG_PROMPT_TOKENS = 4096
 LONG_TTFT_S = 5.0
 TIMEOUT_TTFTS = 4
 
@@ -45,8 +47,8 @@ def default_policy(ttft_s: float | None, tpot_s: float | None) -> Policy:
 
     ttft_s = ttft_s or DEFAULT_TTFT_S
     routes = (
-        route("long-document", max(ttft_s, LONG_TTFT_S), Match(Bounds(LONG_PROMPT_TOKENS))),
-        route("short-chat", ttft_s, Match()),
+        route(LONG_ROUTE, max(ttft_s, LONG_TTFT_S), Match(Bounds(LONG_PROMPT_TOKENS))),
+        route(SHORT_ROUTE, ttft_s, Match()),
     )
     return Policy({"default": Pool("default", ("simulated",) * DEFAULT_REPLICAS)}, routes)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from admission.policy import Slo
+from admission.policy import LONG_PROMPT_TOKENS, Slo
 from capacity.bench.bodies import Endpoint, OutputLength
 from capacity.bench.server import Client
 from capacity.bench.sweep import DEFAULT_MAX_RATE_RPS, DEFAULT_PRECISION, LEAST_REQUESTS, Ladder
@@ -219,7 +219,7 @@ class TargetFlags:
         long = replace(short, ttft_s=max(ttft_s, setting.LONG_TTFT_S))
         # Prompts of one length are held to --ttft, however long they are.
         one_class = traffic.prompt_tokens and not (self.long_ttft or self.long_tpot)
-        threshold = None if one_class else setting.LONG_PROMPT_TOKENS
+        threshold = None if one_class else LONG_PROMPT_TOKENS
         return self.applied_to(Targets(short, long, threshold))
 
     def applied_to(self, base: Targets) -> Targets:

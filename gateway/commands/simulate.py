@@ -1,9 +1,6 @@
 """`weir simulate`: a policy against a simulated fleet, beside its rivals."""
 
-import contextlib
 import os
-import signal
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +10,7 @@ import typer
 
 from admission.policy import Policy
 from capacity.simulation import presentation, setting
-from capacity.simulation.contest import Entrant, Finisher, contest
+from capacity.simulation.contest import Entrant, contest
 from capacity.simulation.fleet import ReplicaSpec
 from capacity.simulation.search import FIXED_RIVALS, RIVALS
 from capacity.traffic import Source, Traffic
@@ -129,7 +126,9 @@ def simulate(flags: _Flags) -> None:
         entrants += [
             replace(entrants[0], name=name, is_rival=True) for name in _RIVAL_NAMES[rivals]
         ]
-        finishers = _play(entrants, stage.traffic, stage.seed, flags.jobs or os.cpu_count() or 1)
+        jobs = flags.jobs or os.cpu_count() or 1
+        with progress() as show:
+            finishers = contest(entrants, stage.traffic, stage.seed, jobs, show)
         if finishers:
             blocks = list(presentation.blocks(stage, finishers))
             flags.output.deliver("Weir simulation", blocks, presentation.to_json(stage, finishers))
@@ -140,7 +139,7 @@ def simulate(flags: _Flags) -> None:
         raise typer.Exit(INTERRUPTED)
 
 
-def _stage(flags: _Flags) -> presentation.Setting:
+def _stage(flags: _Flags) -> presentation.Stage:
     policies = flags.policy.policies()
     hardware = flags.hardware.replica()
     source = flags.traffic.source()
@@ -153,7 +152,7 @@ def _stage(flags: _Flags) -> presentation.Setting:
     traffic.check_not_empty()
     as_recorded = source.recorded and not hardware
     name = "replicas as the gateway learned them" if as_recorded else flags.hardware.name
-    return presentation.Setting(source.name, name, source.seed, traffic, entrants)
+    return presentation.Stage(source.name, name, source.seed, traffic, entrants)
 
 
 def _replica_counts(given: list[str], policies: list[Policy]) -> dict[str | None, int]:
@@ -167,27 +166,3 @@ def _replica_counts(given: list[str], policies: list[Policy]) -> dict[str | None
             raise ValueError("--replicas must be a count above zero, as in 4 or chat=4")
         counts[pool or None] = int(count)
     return counts
-
-
-def _play(entrants: list[Entrant], traffic: Traffic, seed: int, jobs: int) -> list[Finisher]:
-    """An interruption keeps the runs that have finished."""
-    finished = {}
-    with (
-        progress() as show,
-        _until_stopped(),
-        contextlib.closing(contest(entrants, traffic, seed, jobs, show)) as runs,
-    ):
-        for finisher in runs:
-            finished[finisher.name] = finisher
-    return [finished[entrant.name] for entrant in entrants if entrant.name in finished]
-
-
-@contextlib.contextmanager
-def _until_stopped() -> Iterator[None]:
-    """SIGTERM ends the block as Ctrl-C does, or the workers would run on with no parent."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -20,6 +20,19 @@ LLAMA = {
 }
 
 
+def test_a_hub_checkpoint_may_declare_its_kv_precision_in_a_second_file(tmp_path, monkeypatch):
+    declared = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    files = {"config.json": LLAMA, "hf_quant_config.json": {"quantization": declared}}
+
+    def download(_, name):
+        (tmp_path / name).write_text(json.dumps(files[name]))
+        return str(tmp_path / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    model = load_model("someone/quantised")
+    assert (model.precision.name, model.kv_value_bytes) == ("fp8", 1)
+
+
 def scheme(bits, kind, activations):
     weights = {"num_bits": bits, "type": kind}
     group = {"weights": weights, "input_activations": weights if activations else None}

@@ -66,6 +66,11 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, content):
         ('{"isl": 1, "osl": 1}\n\n{"isl": 1, "osl"\n', r"trace:3: not valid JSON"),
         ("[" * 9 + '{"a":' * 100_000, r"trace:1: not valid JSON"),
         (gzip.compress(PLAIN.encode())[:-9], "damaged or cut short"),
+        # A pattern that backtracked took minutes over each of these.
+        (PLAIN.replace("10.5", "3" * 100_000 + "x"), r"trace:3: cannot read the time"),
+        (PLAIN.replace("374", "3" * 100_000 + "x"), r"trace:3: the prompt length"),
+        (timed(0, 1700000000, 1700000001), "from 0 to 1700000001 s, which is over a year"),
+        (timed("-1e308", 0, "1e308"), "over a year"),
         (b"PK\x03\x04", "save it as CSV"),
         ("prompt_tokens,output_tokens\n", "holds no requests"),
         ("", "holds no requests"),
@@ -87,6 +92,20 @@ def test_mooncake_clumps_are_spread_and_its_blocks_are_shared(tmp_path):
     first, second, other, again = (arrival.prefix for arrival in schedule.arrivals)
     assert schedule.hash_tokens == 512 and first == again
     assert first[0] == second[0] and first[1] not in (*second, *other)
+
+
+def test_a_json_field_counts_although_the_first_row_lacks_it(tmp_path):
+    later = '{"isl":5,"osl":1,"tenant":"a\\ud800","max_tokens":9,"hash_ids":[4]}'
+    trace = load(tmp_path, '{"isl":5,"osl":1}\n' + later + '\n{"isl":5,"osl":1,"max_tokens":0}')
+    assert [(a.tenant, a.max_tokens, len(a.prefix)) for a in trace.schedule.arrivals] == [
+        (None, None, 0),
+        ("a?", 9, 1),
+        (None, None, 0),
+    ]
+
+
+def test_times_too_close_to_give_a_rate_count_as_none(tmp_path):
+    assert not load(tmp_path, timed(0, 0, "1e-320")).timed
 
 
 def test_bursts_far_apart_stay_bursts(tmp_path):

@@ -36,6 +36,13 @@ def test_junk_is_refused(parse, junk):
         parse(junk)
 
 
+def test_a_duration_stays_within_what_a_timer_and_its_formatter_can_take():
+    assert units.parse_duration("1e-99ns") == 0
+    for text in "1e43", "1e99d":
+        with pytest.raises(ValueError, match="too large"):
+            units.parse_duration(text)
+
+
 @pytest.mark.parametrize("seconds", [0, 0.0005, 0.04, 1.5, 90, 120, 21600])
 def test_a_formatted_duration_reads_back(seconds):
     assert units.parse_duration(units.format_duration(seconds)) == seconds

@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+import shutil
 import signal
 
 import pytest
 from typer.testing import CliRunner
 
 from gateway.cli import build_app
-from tests.harness import WEIR, Program, free_port, wait_until
+from tests.harness import ROOT, WEIR, Program, free_port, wait_until
 
 LOAD = "--prompt-tokens 100 --output-tokens 4 --duration 300ms --warm-up 0 --ttft 1m --tpot 1m"
 NOWHERE = "http://127.0.0.1:PORT"
+RECORD = "bench-v1.json"
 
 
 async def bench(directory, arguments):
@@ -27,7 +29,7 @@ async def test_a_sweep_is_recorded_without_secrets_then_replayed_and_compared(
 ):
     replica = await start_replica(api_key="s3cret")
     sweep = f"{LOAD} --sweep --rate 40 --max-rate 60 --gpu-hour-price 3.6 --gpus 2 --label gpu=none"
-    secrets = "--api-key s3cret --header=x-token:s3cret"
+    secrets = "--api-key s3cret --header=x-token:s3cret -H x-a:s3cret -Hx-b:s3cret"
     status, output, _ = await bench(tmp_path, f"{replica.url}/v1 {sweep} {secrets} --json")
     summary = json.loads(output)
     (path,) = tmp_path.glob("weir-bench-*.json")
@@ -84,6 +86,9 @@ async def test_ctrl_c_keeps_what_was_measured(start_replica, cleanup, tmp_path):
         (f"{NOWHERE} --rate 1 --header nonsense", "'Name: value'"),
         (f"{NOWHERE} --rate 1 --save other.json", "already exists"),
         (f"{NOWHERE} --rate 1 --html missing/report.html", "cannot write in missing"),
+        (f"{NOWHERE} --rates inf --trace trace.csv", "over 5,000,000 requests"),
+        (f"{NOWHERE} --replay {RECORD} --seed 2", "own schedules, so drop --seed"),
+        (f"--show {RECORD} --ttft 1s", "as it was measured, so drop --ttft"),
         ("--show other.json", "not a weir-bench record"),
         ("--show newer.json", "has version 2"),
         ("--show cut.json", "not a whole weir-bench record"),
@@ -94,6 +99,8 @@ def test_a_mistake_is_named_before_any_load_is_sent(tmp_path, monkeypatch, argum
     (tmp_path / "other.json").write_text("{}")
     (tmp_path / "newer.json").write_text('{"format": "weir-bench", "version": 2}')
     (tmp_path / "cut.json").write_text('{"format": "weir-bench", "ver')
+    (tmp_path / "trace.csv").write_text("time,prompt,output\n0,1,1\n1,1,1\n")
+    shutil.copy(ROOT / "tests" / "released" / RECORD, tmp_path)
     words = arguments.replace("PORT", str(free_port())).split()
     result = CliRunner().invoke(build_app(["bench"]), ["bench", *words])
     assert result.exit_code == 1

@@ -61,6 +61,14 @@ def test_a_real_search_outlives_a_failed_start_and_resumes(tmp_path):
     assert "differs in its targets" in tune(*arguments, "--ttft", "2m").output
 
 
+def test_a_search_saved_by_a_later_release_is_refused_and_left_alone(tmp_path):
+    saved = '{"format": "weir-tune", "version": 2}'
+    (tmp_path / "search.json").write_text(saved)
+    result = tune(*ONE_RATE, "--command", f"true {SLOTS}", "--state", str(tmp_path))
+    assert "has version 2, and this Weir reads version 1" in result.output
+    assert (tmp_path / "search.json").read_text() == saved
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 async def test_no_process_is_left_behind_however_the_search_ends(tmp_path, cleanup, number):
     # Its worker is a grandchild, and in one case ignores SIGTERM as a stuck engine would.

@@ -108,6 +108,26 @@ def test_a_recording_from_a_later_release_is_refused(tmp_path):
         load_trace(file)
 
 
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ('"prompt_tokens":600', '"prompt_tokens":' + "9" * 400),
+        ('"output_tokens":20', '"output_tokens":20,"sequences":0'),
+        ('"duration_s":2', '"duration_s":-2'),
+        ('"base_s":', '"base_s":-'),
+        ('"engines":1', '"engines":0'),
+        ('"outcome"', '"unknown":' + "[" * 100_000 + '"outcome"'),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_damaged_recording_is_refused_with_its_line(tmp_path, good, bad):
+    record(tmp_path, [ticket()])
+    (file,) = tmp_path.iterdir()
+    file.write_text(file.read_text().replace(good, bad))
+    with pytest.raises(TraceError, match=r"jsonl:[23]: "):
+        load_trace(file)
+
+
 def test_a_directory_that_cannot_be_written_fails_at_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError):

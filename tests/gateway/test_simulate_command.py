@@ -1,10 +1,12 @@
 import json
+import signal
+import subprocess
 
 import pytest
 from typer.testing import CliRunner
 
 from gateway.cli import build_app
-from tests.harness import chat, wait_until
+from tests.harness import WEIR, Program, chat, wait_until
 
 SHORT = ("--duration", "5s", "--warm-up", "1s", "--jobs", "1")
 CONFIG = """
@@ -73,6 +75,22 @@ async def test_what_a_gateway_records_can_be_simulated(
         run.stdout.split()
     )
     assert "neither served nor shed" not in run.stdout
+
+
+async def test_sigterm_ends_the_workers_too(tmp_path, cleanup):
+    program = Program([WEIR, "simulate", "--duration", "1h", "--rate", "5"], tmp_path / "log")
+    cleanup.push_async_callback(program.kill)
+    await program.spawn()
+    group = ["pgrep", "-g", str(program.process.pid)]
+
+    def processes():
+        return len(subprocess.run(group, capture_output=True).stdout.split())
+
+    await wait_until(lambda: processes() > 1, interval_s=0.1)
+    program.send_signal(signal.SIGTERM)
+    assert await program.wait() == 130
+    assert "Interrupted after" in program.output()
+    await wait_until(lambda: not processes(), interval_s=0.1)
 
 
 @pytest.mark.parametrize(
