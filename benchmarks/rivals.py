@@ -2,11 +2,11 @@
 
     python -m benchmarks.rivals [--only weir smg] [--python PATH ...] [--rounds 5] [--seconds 1.5]
 
-It takes about four minutes, on Linux. The routers are installed from PyPI into
-~/.cache/weir/rivals, and the servers from Debian if they are missing. Every proxy fronts the same
-four synthetic backends, which run in this process, as the clients do. The proxies take turns in
-each round, and a figure is the median of the rounds. An added delay is a percentile through the
-proxy, less the same percentile without any.
+It takes about four minutes, on Linux. The routers are installed from PyPI, and the servers from
+Debian if they are missing, all under ~/.cache/weir and with no need of root. Every proxy fronts
+the same four synthetic backends, which run in this process, as the clients do. The proxies take
+turns in each round, and a figure is the median of the rounds. An added delay is a percentile
+through the proxy, less the same percentile without any.
 """
 
 import argparse

@@ -1,7 +1,9 @@
 """Installs and starts the proxies that `benchmarks.rivals` compares, each on loopback alone.
 
 Each has a load-aware policy, keeps its connections to the backends alive, and buffers no token.
-Each logs every request to a file, and has as many threads or workers as it takes by default.
+Each has as many threads or workers as it takes by default, and logs to a file. For each request,
+Weir, HAProxy and nginx write an access-log line, smg a line at the start and one at the head of
+the reply, and vllm-router a line on its choice of backend. Weir and the routers keep metrics.
 """
 
 import asyncio
@@ -24,6 +26,9 @@ from capacity.tune.process import free_port
 ROUTERS = {"smg": "1.13.0", "vllm-router": "0.1.17"}  # from PyPI
 SERVERS = ("haproxy", "nginx")  # from Debian
 RIVALS = (*ROUTERS, *SERVERS)
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "weir")
+ROUTERS_HOME = _CACHE / "rivals"
+SERVERS_HOME = _CACHE / "rivals-debian"
 
 # Streams that are held open for the memory figure get no tokens, which admission would rightly
 # take for a missed TPOT target. This header sends them to a route that has none.
@@ -46,40 +51,49 @@ class Site(NamedTuple):
 
 
 def install(rival: str) -> None:
-    if rival in SERVERS:
-        if _server_program(rival) is None:
-            _install_server(rival)
-        return
-    python = _environment() / "bin" / "python"
+    if rival in ROUTERS:
+        _install_router(rival)
+    elif _server_program(rival) is None:
+        _unpack_server(rival)
+
+
+def _install_router(name: str) -> None:
+    python = ROUTERS_HOME / "bin" / "python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", _environment()], check=True)
-    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, f"{rival}=={ROUTERS[rival]}"], check=True)
+        subprocess.run([sys.executable, "-m", "venv", ROUTERS_HOME], check=True)
+    pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, f"{name}=={ROUTERS[name]}"], check=True)
 
 
-def _environment() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "weir", "rivals")
+def _unpack_server(name: str) -> None:
+    """With the libraries that it lacks. Installing it would start it on every interface."""
+    if shutil.which("apt-get") is None:
+        raise SystemExit(f"Put {name} on PATH, or leave it out with --only.")
+    simulate = ["apt-get", "install", "--simulate", "--reinstall", "--no-install-recommends", name]
+    plan = subprocess.check_output(simulate, text=True).splitlines()
+    packages = [line.split()[1] for line in plan if line.startswith("Inst ")]
+    SERVERS_HOME.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as directory:
+        subprocess.run(["apt-get", "-qq", "download", *packages], cwd=directory, check=True)
+        for package in Path(directory).glob("*.deb"):
+            subprocess.run(["dpkg", "--extract", package, SERVERS_HOME], check=True)
 
 
 def _server_program(name: str) -> str | None:
-    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
+    places = [str(SERVERS_HOME / "usr" / "sbin"), os.environ["PATH"], "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(places))
 
 
-def _install_server(name: str) -> None:
-    """Debian's package would start the server on every interface, so it is told not to."""
-    if os.geteuid() != 0 or shutil.which("apt-get") is None:
-        raise SystemExit(f"Install {name} (`apt-get install {name}`), or leave it out with --only.")
-    with tempfile.TemporaryDirectory() as directory:
-        for starter in ("invoke-rc.d", "deb-systemd-invoke", "deb-systemd-helper"):
-            Path(directory, starter).symlink_to("/bin/true")
-        search_path = f"DPkg::Path={directory}:/usr/sbin:/usr/bin:/sbin:/bin"
-        subprocess.run(["apt-get", "-o", search_path, "install", "--yes", name], check=True)
+def _environment() -> dict[str, str]:
+    settings = os.environ | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+    if libraries := [str(path) for path in SERVERS_HOME.glob("**/lib/*-linux-gnu")]:
+        settings["LD_LIBRARY_PATH"] = os.pathsep.join(libraries)
+    return settings
 
 
 def _router(name: str, site: Site) -> list[str]:
     return [
-        str(_environment() / "bin" / name),
+        str(ROUTERS_HOME / "bin" / name),
         *(["launch"] if name == "smg" else []),
         *("--host", "127.0.0.1", "--port", str(site.port)),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
@@ -178,7 +192,7 @@ async def running_rival(
                 _COMMANDS[name](site),
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"},
+                env=_environment(),
                 process_group=0,  # so that its workers end with it
             )
         url = f"http://127.0.0.1:{site.port}"

@@ -6,12 +6,9 @@ indentation. Further terms stand for the chat template. `calibration` learns the
 """
 
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import mul
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 EXCERPT_BYTES = 4096  # a longer text is judged by this much of it, so the cost is constant
 _WINDOWS = 32
@@ -69,7 +66,7 @@ CLASS_COUNT = len(_BYTE_CLASSES)
 
 # Counted after every small letter became "a", every capital "A" and every digit "0".
 _PAIRS = {
-    b"  ": Term(-0.25, 0.6),
+    b"  ": Term(-0.4, 0.8),
     b" a": Term(0.1, 0.3),
     b"aA": Term(0.8, 0.5),
     b"a0": Term(0.8, 0.5),
@@ -85,7 +82,9 @@ _TEXT_TERMS = CLASS_COUNT + len(_PAIRS)
 _class_of = {byte: index for index, (members, _) in enumerate(_BYTE_CLASSES) for byte in members}
 _CLASS_OF = bytes(_class_of[byte] for byte in range(256))
 
-_BYTE_PAIR = np.dtype("<u2")
+# A byte's weight is kept as a 16-bit number of steps above the least, which spans -8 to 8 tokens.
+_WEIGHT_STEP = 2**-12
+_LEAST_WEIGHT = -8.0
 _LEAST_TOKENS_PER_BYTE = 1 / 16  # so that no mix of bytes is free
 
 
@@ -99,9 +98,8 @@ def excerpt(text: bytes, size_bytes: int) -> bytes:
     return b"".join([text[start : start + width] for start in starts])
 
 
-def _pairs(text: bytes) -> NDArray[np.uint16]:
-    """Each byte together with the next, as one number."""
-    return np.ndarray(len(text), _BYTE_PAIR, text + b"\n", 0, (1,))
+def _count_pairs(text: bytes) -> Iterator[int]:
+    return map(text.translate(_FOLD).count, _PAIRS)
 
 
 class Features(NamedTuple):
@@ -116,11 +114,8 @@ class Features(NamedTuple):
         """How much the prompt has of each of TERMS."""
         if self.counted_tokens is not None or not self.excerpt:
             return [*[0.0] * _TEXT_TERMS, *self.form, self.counted_tokens or 0.0]
-        pairs = _pairs(self.excerpt.translate(_FOLD))
-        counts = [
-            *map(self.excerpt.translate(_CLASS_OF).count, range(CLASS_COUNT)),
-            *(int(np.count_nonzero(pairs == int.from_bytes(pair, "little"))) for pair in _PAIRS),
-        ]
+        classes = self.excerpt.translate(_CLASS_OF)
+        counts = [*map(classes.count, range(CLASS_COUNT)), *_count_pairs(self.excerpt)]
         scale = self.text_bytes / len(self.excerpt)
         return [*(count * scale for count in counts), *self.form, 0.0]
 
@@ -129,13 +124,10 @@ class Estimator:
     """The dot product of `Features.counts` and the weights, arranged to be quick."""
 
     def __init__(self, weights: Sequence[float]) -> None:
-        # The weight of a byte, given the byte after it: one look-up a byte then weighs a text.
-        by_byte = np.array(weights, dtype=np.float32)[list(_CLASS_OF)]
-        table = np.tile(by_byte, (256, 1))
-        folded = np.frombuffer(_FOLD, dtype=np.uint8)
-        for (first, second), weight in zip(_PAIRS, weights[CLASS_COUNT:], strict=False):
-            table[np.ix_(folded == second, folded == first)] += weight
-        self._weigh = table.ravel().take
+        steps = [_as_steps(weight) for weight in weights[:CLASS_COUNT]]
+        self._high_bytes = bytes(steps[index] // 256 for index in _CLASS_OF)
+        self._low_bytes = bytes(steps[index] % 256 for index in _CLASS_OF)
+        self._pair_weights = weights[CLASS_COUNT:_TEXT_TERMS]
         self._form_weights = weights[_TEXT_TERMS:-1]
         self._tokenizer_weight = weights[-1]
 
@@ -145,8 +137,18 @@ class Estimator:
         if counted_tokens is not None:
             tokens += counted_tokens * self._tokenizer_weight
         elif text:
-            tokens += float(np.add.reduce(self._weigh(_pairs(text)))) * text_bytes / len(text)
+            tokens += self._weigh(text) * text_bytes / len(text)
         return max(tokens, text_bytes * _LEAST_TOKENS_PER_BYTE)
+
+    def _weigh(self, text: bytes) -> float:
+        """Each byte is turned into its weight. On a short text, numpy would take twice as long."""
+        steps = 256 * sum(text.translate(self._high_bytes)) + sum(text.translate(self._low_bytes))
+        of_pairs: float = sum(map(mul, _count_pairs(text), self._pair_weights))
+        return steps * _WEIGHT_STEP + len(text) * _LEAST_WEIGHT + of_pairs
+
+
+def _as_steps(weight: float) -> int:
+    return min(max(round((weight - _LEAST_WEIGHT) / _WEIGHT_STEP), 0), 2**16 - 1)
 
 
 PRIOR = Estimator([term.prior for term in TERMS])

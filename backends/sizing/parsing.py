@@ -39,13 +39,18 @@ def parse_object(raw: bytes) -> dict[str, Any]:
         raise NotJson(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise NotJson("The request body must be a JSON object.")
+    if _is_too_deep(fields):
+        raise BadBody(TOO_DEEP)
+    return fields
 
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
     level: list[Any] = [fields]
     for _ in range(MAX_DEPTH + 1):
         level = gc.get_referents(*level)  # the members of every array and object, at C speed
         if not level:
-            return fields
-    raise BadBody(TOO_DEEP)
+            return False
+    return True
 
 
 def _has_too_many_elements(raw: bytes) -> bool:

@@ -41,7 +41,9 @@ def is_heavy(raw: bytes) -> bool:
         return False
     if len(raw) > _INLINE_BYTES:
         return True
-    data = np.frombuffer(raw, np.uint8)  # much faster than bytes.count
+    if len(raw) <= _INLINE_COMMAS:
+        return raw.count(b"{") + raw.count(b"[") > _INLINE_CONTAINERS
+    data = np.frombuffer(raw, np.uint8)  # much faster than bytes.count on a long body
     containers = np.count_nonzero((data | 0x20) == ord("{"))  # "[" differs by that one bit
     return bool(
         containers > _INLINE_CONTAINERS or np.count_nonzero(data == ord(",")) > _INLINE_COMMAS

@@ -11,6 +11,7 @@ import pytest
 from backends.apis import APIS
 from backends.sizing import sampling
 from backends.sizing.errors import TokenizerError
+from backends.sizing.estimate import TERMS, Estimator, Features, Form
 from backends.sizing.sizer import MAX_MODELS, Sizer
 from backends.sizing.tokenizer import load_tokenizers
 from backends.upstream import Upstream
@@ -26,6 +27,15 @@ def count_tokens(text):
 
 def share_within_tolerance(sizer, count=count_tokens):
     return bench.accuracy(sizer, HELD_OUT, count, 300)["all"]
+
+
+def test_the_quick_estimate_is_the_dot_product_that_calibration_fits():
+    rng = random.Random(1)
+    weights = [rng.uniform(-0.5, 3) for _ in TERMS]
+    text = rng.randbytes(2000) + b"def aName(x1):\n     return"
+    features = Features(text, 3 * len(text), Form(1, 1, 0, 4, 1, 90))
+    exact = sum(count * weight for count, weight in zip(features.counts(), weights, strict=True))
+    assert Estimator(weights).tokens(features) == pytest.approx(exact, rel=1e-3)
 
 
 def test_calibration_brings_nine_estimates_in_ten_within_a_fifth():

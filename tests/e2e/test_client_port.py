@@ -1,14 +1,18 @@
 """The routes, headers and limits of the client port."""
 
 import asyncio
+import collections
 import json
 import ssl
+import statistics
 
 import httpx
 import pytest
 import trustme
 
 from backends.apis import APIS
+from gateway.connection import ClientConnection
+from gateway.server import RESUMED_PER_TURN
 from tests.harness import chat, wait_until
 from tests.scripted import request_bytes, token
 
@@ -303,6 +307,40 @@ async def test_silent_and_idle_connections_are_closed(stage):
     silent, idle = await s.connect(), await s.connect(b"GET /health HTTP/1.1\r\n\r\n")
     await wait_until(lambda: silent.closed and idle.closed)
     assert (silent.statuses, idle.statuses) == ([], [200])
+
+
+async def test_a_later_request_has_the_header_timeout_and_not_the_idle_one(stage):
+    s = await stage("timeouts: {header: 1s, idle: 1h}")
+    client = await s.connect(b"GET http://weir/health?probe HTTP/1.1\r\n\r\n")
+    assert await client.reply() == 200
+    client.transport.write(POST)
+    assert await client.reply(2) == 408
+
+
+async def test_only_a_few_large_bodies_are_read_in_one_turn_of_the_loop(stage, monkeypatch):
+    s = await stage()
+    reads = collections.Counter()
+    turn = 0
+    data_received = ClientConnection.data_received
+
+    def count_turns():
+        nonlocal turn, counter
+        turn += 1
+        counter = asyncio.get_running_loop().call_soon(count_turns)
+
+    def count_read(connection, data):
+        reads[turn] += 1
+        data_received(connection, data)
+
+    monkeypatch.setattr(ClientConnection, "data_received", count_read)
+    clients = [await s.connect(POST + b"content-length: %d\r\n\r\n" % (9 * MIB)) for _ in range(24)]
+    await wait_until(lambda: len(s.gateway._server.tasks) == len(clients))
+    counter = asyncio.get_running_loop().call_soon(count_turns)
+    for client in clients:
+        client.transport.write(b"x" * 8 * MIB)
+    await wait_until(lambda: s.gateway.services.uploads.held_bytes == len(clients) * 8 * MIB)
+    counter.cancel()
+    assert statistics.median(reads.values()) <= RESUMED_PER_TURN
 
 
 async def test_a_client_that_expects_100_continue_gets_it(stage):

@@ -236,6 +236,20 @@ async def test_a_backend_that_never_answers_times_out(stage, timeout, stream):
         await call.wait_closed()
 
 
+async def test_a_timeout_that_ran_out_while_the_gateway_stood_still_fails_nothing(
+    stage, monkeypatch
+):
+    s = await stage("timeouts: {first_token: 20ms}")
+    asked = []
+    lag = s.gateway.controller.lag
+    monkeypatch.setattr(type(lag), "stood_still", lambda self, now: asked.append(now) or True)
+    client = await s.ask(stream=True)
+    call = await s.next()
+    await wait_until(lambda: asked)
+    call.stream()
+    assert (await client.reply(), client.body) == (200, ANSWER)
+
+
 async def test_comments_do_not_hide_a_gap_between_tokens(stage):
     s = await stage("timeouts: {token_gap: 50ms}")
     client = await s.ask(stream=True)
