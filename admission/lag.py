@@ -9,8 +9,8 @@ not cure it. Work without lag harms nobody, because a full loop relays several t
 and so gets cheaper as it falls behind. So a busy loop lets the number of running requests grow only
 slowly, and lag then steers that number to where streams are delayed by about `LAG_LIMIT_S`.
 
-Only the admitted requests' part of the lag counts. The rest, as from a flood of refusals, would not
-go if fewer were admitted. That part is judged by what the same traffic costs when the loop is calm.
+When most of the work is something else, such as a flood of refusals, admitting less would only feed
+it, so far more lag is borne. The admitted requests' part is judged by their cost in a calm loop.
 """
 
 import math
@@ -29,8 +29,7 @@ BUSY_LIMIT = 0.8
 _HARMLESS_REQUESTS = 64
 # What a request costs beside its tokens, in tokens: about the ratio in benchmarks.rivals.
 _REQUEST_TOKENS = 30
-# Requests may have grown dearer since the loop was calm, so they always bear this part of the lag.
-_LEAST_BLAME = 0.2
+_MOST_OF_THE_WORK = 0.5
 _CALM_COST_KEPT = 0.98  # with each window, so about the last five seconds count
 
 # Ticks must be short beside a container's throttling period of 100 ms, or they would miss it.
@@ -43,13 +42,14 @@ _WINDOWS_JUDGED = 5
 _GAIN = 0.1
 _MOST_GROWTH = 1.05
 _MOST_SHRINKAGE = 0.9
+_REOPENING = _HARMLESS_REQUESTS // 4  # more requests in each window, once the loop has room
 # The operator is told when requests were held in this part of recent windows, until it is far less.
 _WINDOWS_REPORTED = 50
 _REPORT_FROM = 0.3
 _REPORT_UNTIL = 0.05
 
 _DISTORTING_LAG_S = 0.005  # about one step of the fastest engines
-_STALL_S = 0.1  # far more than the gate allows, so it says nothing of the next request's delay
+_STALL_S = 0.1  # a pause that a reader notices
 _STANDSTILL_S = 1.0  # half of the shortest timeout on a backend
 _LAGS_KEPT_S = 60.0
 
@@ -57,7 +57,7 @@ _LAGS_KEPT_S = 60.0
 class _Window(NamedTuple):
     busy: float
     lag_s: float  # the worst
-    blame: float  # the part of the work that admitted requests made
+    admitted: float  # the part of the work that admitted requests made
     held: bool  # whether a request was kept waiting
 
 
@@ -139,24 +139,26 @@ class LagGate:
         tally = self._tally
         busy = tally.worked_s / (tally.worked_s + tally.idle_s)
         tokens = max(tokens_total - tally.tokens_before, 1)  # a backend that goes takes its count
-        blame = 1.0
+        admitted = 1.0
         if busy >= BUSY_LIMIT:
-            blame = min(max(tokens * self._calm_token_s.value / tally.worked_s, _LEAST_BLAME), 1.0)
+            admitted = tokens * self._calm_token_s.value / tally.worked_s
         elif tally.running:
             self._calm_token_s.add(tally.worked_s, tokens)
-        return _Window(busy, tally.lag_s, blame, tally.held)
+        return _Window(busy, tally.lag_s, admitted, tally.held)
 
     def _judge(self, running: int) -> None:
         recent = list(self._windows)[-_WINDOWS_JUDGED:]
         self.busy = median(window.busy for window in recent)
         self.lag_s = median(window.lag_s for window in recent)
-        if self.busy < BUSY_LIMIT:
-            self._ceiling = math.inf
-        else:
-            own_lag_s = median(window.blame * window.lag_s for window in recent)
-            change = (LAG_LIMIT_S / max(own_lag_s, 1e-6)) ** _GAIN
+        flooded = median(window.admitted for window in recent) < _MOST_OF_THE_WORK
+        if self.busy >= BUSY_LIMIT and (not flooded or self.lag_s >= _STALL_S):
+            change = (LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
             change = min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)
             self._ceiling = max(math.ceil(change * running), _HARMLESS_REQUESTS)
+        elif any(window.held for window in recent):  # a queue must not be let in all at once
+            self._ceiling = max(math.ceil(_MOST_GROWTH * running) + _REOPENING, _HARMLESS_REQUESTS)
+        else:
+            self._ceiling = math.inf
         held = sum(window.held for window in self._windows) / _WINDOWS_REPORTED
         self.limiting = held >= (_REPORT_UNTIL if self.limiting else _REPORT_FROM)
 

@@ -35,8 +35,8 @@ GROWTH: dict[str, tuple[int, Callable[[int], Shape]]] = {
     "streams": (500, lambda size: Shape(open_streams=size)),
     "prompt-bytes": (100_000, lambda size: Shape(prompt_bytes=size, at_once=2)),
 }
+WARM_UP_S = 4.0  # speeds are being learned, and backends are scraped more often meanwhile
 IDLE_BACKENDS = (10, 100)
-IDLE_WARM_UP_S = 5.0
 FLOODERS = 64
 HUGE_BODIES = 50
 HUGE_BODY = chat_body("x" * 20 * 2**20, 1)
@@ -64,7 +64,7 @@ async def cost_at(shape: Shape, seconds: float) -> Cost:
     async with bench_for(shape) as bench:
         clients = shape.at_once + shape.queued
         async with bench.asking(bench.short_request, clients):
-            await bench.cpu_per_request_s(seconds / 2)  # warms up
+            await asyncio.sleep(WARM_UP_S)
             bench.longest_gap_s()
             request_s = await bench.cpu_per_request_s(seconds)
             serving_gap_s = bench.longest_gap_s()
@@ -135,7 +135,7 @@ async def idle(options: argparse.Namespace) -> None:
                 await redis.start()
                 config["redis"] = redis.url
             weir = await stack.enter_async_context(serving(config))
-            await asyncio.sleep(IDLE_WARM_UP_S)
+            await asyncio.sleep(WARM_UP_S)
             share = await core_share(weir.pid, 4 * options.seconds)
         rows.append({"Backends": str(size), "Of a core": f"{share:.1%}"})
     print_table(f"Idle, {'with' if options.redis else 'without'} Redis", rows)

@@ -139,9 +139,14 @@ class Bench:
                     tasks.append(group.create_task(keep_asking()))
                     if number % OPENED_AT_ONCE == 0:
                         await asyncio.sleep(STEP_S)
+                while await self._waiting() < self._shape.queued:
+                    await asyncio.sleep(0.2)
             yield
             for task in tasks:
                 task.cancel()
+
+    async def _waiting(self) -> int:
+        return sum(route["waiting"] for route in (await self.weir.status())["routes"])
 
     @contextlib.asynccontextmanager
     async def engines_stopped(self) -> AsyncIterator[None]:

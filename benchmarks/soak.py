@@ -34,7 +34,7 @@ STEP_S = 0.025
 ROUNDS = 15
 RELOAD_EVERY_S = 10.0
 POLL_EVERY_S = 2.0
-POLLED = ("/metrics", "/api/status", "/api/history", "/api/decisions", "/api/policy")
+POLLED = ("/metrics", "/api/status", "/api/decisions", "/api/policy", "/dashboard/history")
 # Of the last third of the rounds over the middle third. In the first, bounded tables fill.
 MOST_MEMORY_GROWTH = 0.03
 MOST_FILES_GROWTH = BACKENDS  # a check of each may be in flight

@@ -11,7 +11,10 @@ from admission.status import NoticeKind
 from tests.admission.driver import Driver, info, policy, pool, route
 
 STEP_S = 0.025
-READ_S = 50e-6  # so 500 streams fill a core
+READ_S = 50e-6
+REQUEST_S = 15 * READ_S  # half of what the gate assumes
+LASTING_S = 4.0
+FULL_STREAMS = 1 / (READ_S / STEP_S + REQUEST_S / LASTING_S)  # that fill a core
 
 
 class Loop(Driver):
@@ -25,6 +28,7 @@ class Loop(Driver):
         self.tick_s = self.lag.tick(0.0, self.events, self.now)
         self.core_share = 1.0  # of the time that it wants to run
         self.flood_s = 0.0  # of refusals in each turn, from clients that ask again at once
+        self.begun = 0
         self.streams = []
         self.waiting = []
 
@@ -34,15 +38,16 @@ class Loop(Driver):
         self.tick_s = self.lag.tick(worked_s, self.events, self.now)
 
     def turn(self):
-        turn_s = len(self.streams) * READ_S
-        demand = turn_s / STEP_S
-        if demand < self.core_share and not self.flood_s:
-            self.tick(demand * self.tick_s, self.tick_s)
+        reads_s = len(self.streams) * READ_S
+        requests_s, self.begun = self.begun * REQUEST_S, 0
+        worked_s = reads_s * self.tick_s / STEP_S + requests_s
+        if worked_s < self.core_share * self.tick_s and not self.flood_s:
+            self.tick(worked_s, self.tick_s)
         else:
-            took_s = max((turn_s + self.flood_s) / self.core_share, self.tick_s)
+            took_s = max((reads_s + requests_s + self.flood_s) / self.core_share, self.tick_s)
             self.tick(took_s * self.core_share, took_s)
 
-    def offer(self, streams, seconds, lasting_s=4.0):
+    def offer(self, streams, seconds, lasting_s=LASTING_S):
         """Requests come at the rate that would keep so many streams open."""
         until, due = self.now + seconds, 0.0
         while self.now < until:
@@ -57,7 +62,7 @@ class Loop(Driver):
             for ticket in self.started:
                 self.controller.first_token(ticket, self.now)
             self.streams += self.started
-            self.started = []
+            self.begun, self.started = len(self.started), []
 
     @property
     def held(self):
@@ -73,7 +78,7 @@ def test_an_overloaded_loop_carries_what_keeps_its_lag_small_and_sheds_the_rest(
     loop.offer(streams=1500, seconds=4)
     for _ in range(8):
         loop.offer(streams=1500, seconds=1)
-        assert 450 < len(loop.streams) < 700
+        assert 0.8 < len(loop.streams) / FULL_STREAMS < 1.4
         assert loop.lag.lag_s < 2 * LAG_LIMIT_S
     shed = next(ticket for ticket in loop.held if ticket.outcome is Outcome.QUEUE_TIMEOUT)
     assert "the gateway's own CPU" in describe(shed)
@@ -96,12 +101,22 @@ def test_a_gateway_with_half_a_core_carries_half_as_much():
     loop = Loop(queue_timeout_s=0.4)
     loop.core_share = 0.5
     loop.offer(streams=1000, seconds=10)
-    assert 220 < len(loop.streams) < 450
+    assert 0.4 < len(loop.streams) / FULL_STREAMS < 0.8
+
+
+def test_a_queue_is_not_let_in_all_at_once_when_the_loop_has_room_again():
+    loop = Loop()
+    loop.offer(streams=2000, seconds=4)
+    assert sum(ticket.waiting for ticket in loop.waiting) > 2 * FULL_STREAMS
+    for _ in range(60):
+        loop.tick(worked_s=0.0, took_s=0.01)  # the engines pause
+        loop.dispatch()
+    assert len(loop.streams) + len(loop.started) < 2 * FULL_STREAMS
 
 
 def test_a_loop_with_room_holds_nobody():
     loop = Loop()
-    loop.offer(streams=350, seconds=8)
+    loop.offer(streams=320, seconds=8)
     assert 0.6 < loop.lag.busy < 0.8 and not loop.held
 
 
@@ -112,6 +127,14 @@ def test_a_flood_of_refusals_does_not_cost_other_requests_their_place(flood_s):
     loop.flood_s = flood_s
     loop.offer(streams=200, seconds=5)
     assert loop.lag.busy == 1 and not loop.held
+
+
+def test_a_flood_that_stalls_the_loop_stops_admission_all_the_same():
+    loop = Loop()
+    loop.offer(streams=200, seconds=5)
+    loop.flood_s = 0.2
+    loop.offer(streams=200, seconds=5)
+    assert loop.held
 
 
 @pytest.mark.parametrize("worked_s", [0.0, 3.0], ids=["stopped", "collecting"])
