@@ -18,7 +18,9 @@ from admission.request import YIELDED, Bound, Gate
 from admission.turns import Turns
 
 # After this many turns that could not start, a lane gets one try, so no round walks the queue.
-_MOST_BLOCKED = 24
+_MOST_PASSED = 24
+# The same for those that a gate refused, which take a projection to judge.
+_MOST_REFUSED = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +129,7 @@ class _Round:
         self._wanted: set[Backend] = set()
         self._awaited: set[Backend] = set()  # by requests that are still on time
         self._holds: list[_Hold] = []
-        self._blocked = 0
+        self._passes = self._refusals = 0
 
     def run(self) -> list[Backend]:
         """Returns the backends that are still open and that nobody wanted."""
@@ -194,6 +196,7 @@ class _Round:
                 self._awaited.update(backends)
             if bound.gate is not Gate.YIELDED:
                 self._holds.append(_Hold(min(backends, key=_fullness), turn))
+        self._refusals += 1
         self._pass(turn, self._turns.pass_line)
 
     def _too_slow(self, turn: Turn, backends: list[Backend], bound: Bound) -> None:
@@ -211,8 +214,8 @@ class _Round:
         self._pass(turn, self._turns.pass_line if in_order else self._turns.pass_job)
 
     def _pass(self, turn: Turn, pass_over: Callable[[Turn], None]) -> None:
-        self._blocked += 1
-        if self._blocked < _MOST_BLOCKED:
+        self._passes += 1
+        if self._passes < _MOST_PASSED and self._refusals < _MOST_REFUSED:
             pass_over(turn)
         else:
             self._turns.pass_lane(turn)
