@@ -25,7 +25,7 @@ MEANINGS = {
     ),
     Evidence.ROUGH: (
         "on H100, H200 and B200, a quantised 70B was within 10 to 27% on average. Two smaller "
-        "FP8 models did twice as well as estimated, or better."
+        "FP8 models did twice as well or better, probably with FP8 KV and cached prompts."
     ),
     Evidence.UNCHECKED: "from physics alone. Nothing like it was compared with a real GPU.",
 }

@@ -44,7 +44,7 @@ def split_template(template: str) -> list[str]:
     if not shutil.which(words[0]):
         if "=" in words[0]:
             raise ValueError("--command runs without a shell; begin with env to set a variable")
-        raise ValueError(f"--command: there is no program {words[0]!r}")
+        raise ValueError(f"--command: there is no program {words[0]!r} on PATH; give its full path")
     return words
 
 
