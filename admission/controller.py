@@ -244,7 +244,8 @@ class Controller:
 
     def _move_waiting(self, now: float) -> None:
         """Those whose policy has changed, and those whose backends are lost."""
-        for _ in range(min(len(self._unrouted), _MOVED_AT_ONCE)):
+        most_arrivals = len(self._arrivals) + _MOVED_AT_ONCE
+        while self._unrouted and len(self._arrivals) < most_arrivals:
             if (job := self._unrouted.popleft()).ticket.waiting:
                 self._reroute(job, now)
         if self._roster.shifted:

@@ -1,0 +1,142 @@
+"""The work for one event does not grow with the fleet, the queue or the number of tenants."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from admission import gates, placement, reporting
+from admission.policy import Tenant
+from admission.request import Outcome
+from admission.turns import Turns
+from tests.admission.driver import Driver, info, policy, pool, route
+
+
+def fleet(size, **settings):
+    return Driver(policy([pool(**settings)]), {f"main/{n}": info() for n in range(size)})
+
+
+@pytest.fixture
+def count_calls(monkeypatch):
+    def count(owner, name):
+        calls, original = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+        return calls
+
+    return count
+
+
+def test_an_arrival_is_ranked_on_as_many_backends_of_400_as_of_40(count_calls):
+    rankings = count_calls(placement, "ranked")
+    assert fleet(40).send().lease and fleet(400).send().lease
+    assert [len(backends) for _, backends, *_ in rankings] == [16, 16]
+
+
+def test_a_round_asks_as_many_backends_of_400_as_of_40(count_calls):
+    asked, counts = count_calls(gates, "closed"), []
+    for size in 40, 400:
+        driver = fleet(size, slots=1)
+        for _ in range(size + 1):
+            driver.run()
+        driver.wait(1)
+        assert len(driver.running) == size
+        asked.clear()
+        driver.dispatch()
+        counts.append(len(asked))
+    assert counts == [16, 16]
+
+
+def test_load_is_level_across_a_large_fleet():
+    driver = fleet(100)
+    loads = Counter(driver.run().lease.backend for _ in range(1000))
+    assert len(loads) == 100 and max(loads.values()) - min(loads.values()) <= 4
+
+
+def test_a_slot_freed_anywhere_in_a_large_fleet_is_filled_at_once():
+    driver = fleet(100, slots=1)
+    for _ in range(120):
+        driver.run()
+    driver.wait(1)
+    for ticket in driver.running[:20]:
+        driver.finish(ticket)
+        assert driver.started[-1].lease.backend is ticket.lease.backend
+    assert len(driver.started) == 120
+
+
+def test_a_conversation_finds_its_backend_in_a_large_fleet():
+    driver = fleet(300)
+    homes = []
+    for turn in range(1, 6):
+        blocks = 16 * turn
+        ticket = driver.run(256 * blocks, prefix=tuple(range(blocks)), prefix_tokens=256 * blocks)
+        homes.append(ticket.lease.backend)
+        driver.wait(1)
+        driver.finish(ticket)
+    assert len(set(homes)) == 1
+
+
+def blocked_tenants(count, backends=None):
+    """Each has a request waiting that is too large for the KV cache that is left."""
+    tenants = [Tenant(f"t{n}") for n in range(count)]
+    driver = Driver(policy(tenants=tenants), backends or {"main/0": info(kv=20_000)})
+    assert driver.run(15_000, model="m").lease
+    for tenant in tenants:
+        assert driver.send(10_000, tenant=tenant.name, model="m").waiting
+    return driver
+
+
+def test_a_round_gives_as_many_turns_with_1000_tenants_waiting_as_with_100(count_calls):
+    turns, counts = count_calls(Turns, "next"), []
+    for tenants in 100, 1000:
+        driver = blocked_tenants(tenants)
+        turns.clear()
+        driver.dispatch()
+        counts.append(len(turns))
+    assert 0 < counts[0] == counts[1] < 30
+
+
+def test_many_blocked_tenants_do_not_keep_a_request_from_another_models_backend():
+    backends = {"main/0": info(kv=20_000), "main/1": info(models=["other"])}
+    driver = blocked_tenants(100, backends)
+    assert driver.send(20_000, tenant="t99", model="other").lease
+
+
+def test_a_reload_routes_a_long_queue_again_in_slices_and_loses_nobody(count_calls):
+    driver = fleet(1, slots=1)
+    tickets = [driver.run() for _ in range(500)]
+    appraised = count_calls(placement, "appraise")
+    renamed = replace(driver.controller.policy, routes=(route("renamed"),))
+    driver.controller.set_policy(renamed, driver.now)
+    driver.dispatch()
+    assert 0 < len(appraised) <= 50 and driver.controller.wake_at == driver.now
+    driver.finish(tickets.pop(), Outcome.CANCELLED)  # before its turn to be routed
+    driver.wait(0)
+    assert reporting.route_statuses(driver.controller, driver.now)[0].waiting == 498
+    assert [driver.serve_one(0.01) for _ in tickets] == tickets
+
+
+def test_a_long_queue_moves_to_a_standby_pool_in_slices(count_calls):
+    routes = [replace(route(), pools={"main": 1, "standby": 0})]
+    driver = Driver(
+        policy([pool(slots=1), pool("standby", slots=1)], routes),
+        {"main/0": info(), "standby/0": info()},
+    )
+    tickets = [driver.run() for _ in range(200)]
+    appraised = count_calls(placement, "appraise")
+    driver.controller.set_available(driver.backend(), False, driver.now)
+    driver.dispatch()
+    assert 0 < len(appraised) <= 50
+    driver.wait(0)
+    assert {ticket.pool for ticket in tickets[1:]} == {"standby"}
+
+
+def test_a_huge_request_that_the_backend_rejects_calls_for_no_replicas():
+    demands = []
+    for rejected in False, True:
+        driver = fleet(1)
+        driver.finish(driver.run())
+        if rejected:
+            driver.finish(driver.send(sequences=1_000_000), Outcome.REJECTED, output_tokens=0)
+        driver.wait(1)
+        demands.append(reporting.pool_statuses(driver.controller, driver.now)[0].demand_replicas)
+    assert demands[1] == pytest.approx(demands[0], rel=0.01)
