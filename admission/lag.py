@@ -7,7 +7,7 @@ waiting counts as lag, but not as work.
 Neither sign is enough alone. Lag without work comes from a neighbour or a pause, and shedding would
 not cure it. Work without lag harms nobody, because a full loop relays several tokens in each read
 and so gets cheaper as it falls behind. So a busy loop lets the number of running requests grow only
-slowly, and lag then steers that number to where streams are delayed by about `LAG_LIMIT_S`.
+slowly, and lag then steers that number to where streams are delayed by about `_LAG_LIMIT_S`.
 
 When most of the work is something else, such as a flood of refusals, admitting less would only feed
 it, so far more lag is borne. The admitted requests' part is judged by their cost in a calm loop.
@@ -22,9 +22,9 @@ from admission.decay import Ratio
 from admission.request import Bound, Gate
 
 # A request takes about five turns of the loop to its first token, so this adds about 100 ms to it.
-LAG_LIMIT_S = 0.015
+_LAG_LIMIT_S = 0.015
 # Lag is small below this, and past it a loop has no room for a burst.
-BUSY_LIMIT = 0.8
+_BUSY_LIMIT = 0.8
 # So few requests cannot be the cause: at 200 tokens a second each, they take a quarter of a core.
 _HARMLESS_REQUESTS = 64
 # What a request costs beside its tokens, in tokens: about the ratio in benchmarks.rivals.
@@ -42,16 +42,17 @@ _WINDOWS_JUDGED = 5
 _GAIN = 0.1
 _MOST_GROWTH = 1.05
 _MOST_SHRINKAGE = 0.9
-_REOPENING = _HARMLESS_REQUESTS // 4  # more requests in each window, once the loop has room
+_REOPENING = 1.25  # while the loop has room for twice as much, which takes three windows
 # The operator is told when requests were held in this part of recent windows, until it is far less.
 _WINDOWS_REPORTED = 50
 _REPORT_FROM = 0.3
 _REPORT_UNTIL = 0.05
 
 _DISTORTING_LAG_S = 0.005  # about one step of the fastest engines
+_DISTORTING_PART = 0.1  # less than the learner allows for noise in a first token
 _STALL_S = 0.1  # a pause that a reader notices
 _STANDSTILL_S = 1.0  # half of the shortest timeout on a backend
-_LAGS_KEPT_S = 60.0
+_LAGS_KEPT_S = 60.0  # longer than any span that is timed
 
 
 class _Window(NamedTuple):
@@ -59,6 +60,9 @@ class _Window(NamedTuple):
     lag_s: float  # the worst
     admitted: float  # the part of the work that admitted requests made
     held: bool  # whether a request was kept waiting
+
+
+_IDLE = _Window(busy=0.0, lag_s=0.0, admitted=1.0, held=False)
 
 
 class _Tally:
@@ -86,12 +90,9 @@ class LagGate:
         self._due_at = math.inf  # for ever in a simulation, which has no loop to watch
         self._tally = _Tally(0.0, 0)
         self._calm_token_s = Ratio(_CALM_COST_KEPT, initial=1.0)  # until known, they bear it all
-        self._windows = deque(
-            [_Window(0.0, 0.0, 1.0, False)] * _WINDOWS_REPORTED, _WINDOWS_REPORTED
-        )
-        self._lags: deque[tuple[float, float]] = (
-            deque()
-        )  # when, and how long: each less than the last
+        self._windows = deque([_IDLE] * _WINDOWS_REPORTED, _WINDOWS_REPORTED)
+        # When each lag ended, and its length. One that a later one exceeds is dropped.
+        self._lags: deque[tuple[float, float]] = deque()
 
     @property
     def closed(self) -> bool:
@@ -140,7 +141,7 @@ class LagGate:
         busy = tally.worked_s / (tally.worked_s + tally.idle_s)
         tokens = max(tokens_total - tally.tokens_before, 1)  # a backend that goes takes its count
         admitted = 1.0
-        if busy >= BUSY_LIMIT:
+        if busy >= _BUSY_LIMIT:
             admitted = tokens * self._calm_token_s.value / tally.worked_s
         elif tally.running:
             self._calm_token_s.add(tally.worked_s, tokens)
@@ -150,17 +151,21 @@ class LagGate:
         recent = list(self._windows)[-_WINDOWS_JUDGED:]
         self.busy = median(window.busy for window in recent)
         self.lag_s = median(window.lag_s for window in recent)
-        flooded = median(window.admitted for window in recent) < _MOST_OF_THE_WORK
-        if self.busy >= BUSY_LIMIT and (not flooded or self.lag_s >= _STALL_S):
-            change = (LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
-            change = min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)
+        self._ceiling = math.inf
+        if (change := self._change(recent)) is not None:
             self._ceiling = max(math.ceil(change * running), _HARMLESS_REQUESTS)
-        elif any(window.held for window in recent):  # a queue must not be let in all at once
-            self._ceiling = max(math.ceil(_MOST_GROWTH * running) + _REOPENING, _HARMLESS_REQUESTS)
-        else:
-            self._ceiling = math.inf
         held = sum(window.held for window in self._windows) / _WINDOWS_REPORTED
         self.limiting = held >= (_REPORT_UNTIL if self.limiting else _REPORT_FROM)
+
+    def _change(self, recent: list[_Window]) -> float | None:
+        """How many requests may run in the next window, over those of the last. None is any."""
+        flooded = median(window.admitted for window in recent) < _MOST_OF_THE_WORK
+        if self.busy >= _BUSY_LIMIT and (not flooded or self.lag_s >= _STALL_S):
+            change: float = (_LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
+            return min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)
+        if any(window.held for window in recent):  # a queue must not be let in all at once
+            return _REOPENING if recent[-1].busy < _BUSY_LIMIT / 2 else _MOST_GROWTH
+        return None
 
     # Whether a delay was the gateway's own, and so says nothing of a backend.
 
@@ -175,9 +180,8 @@ class LagGate:
 
     def distorted(self, since: float, now: float) -> bool:
         """Whether a time taken over this span may be as much the loop's as the backend's."""
-        return self.busy >= BUSY_LIMIT or self.worst_s(since, now) > max(
-            _DISTORTING_LAG_S, 0.1 * (now - since)
-        )
+        tolerated_s = max(_DISTORTING_LAG_S, _DISTORTING_PART * (now - since))
+        return self.busy >= _BUSY_LIMIT or self.worst_s(since, now) > tolerated_s
 
     def stalled(self, since: float, now: float) -> bool:
         """What is read just after a pause may be as old as the pause."""
@@ -185,5 +189,5 @@ class LagGate:
 
     def stood_still(self, now: float) -> bool:
         """Whether a timeout may have run out on the loop: in one long pause, or in many stalls."""
-        crawling = self.busy >= BUSY_LIMIT and self.lag_s > _STALL_S
+        crawling = self.busy >= _BUSY_LIMIT and self.lag_s > _STALL_S
         return crawling or self.worst_s(now - _STANDSTILL_S, now) > _STANDSTILL_S

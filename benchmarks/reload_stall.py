@@ -1,6 +1,6 @@
 """Whether reading a large configuration in a child process spares the streams.
 
-    python -m benchmarks.reload_stall [--tenants 1000] [--streams 200] [--rounds 5]
+    python -m benchmarks.reload_stall [--tenants 1000] [--streams 400] [--rounds 5]
 
 A real `weir serve` relays streams from a synthetic backend, a token every 25 ms. The figure is the
 longest gap that any of them sees, in the median round.
@@ -41,7 +41,7 @@ async def measure(way: str, options: argparse.Namespace) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tenants", type=int, default=1000)
-    parser.add_argument("--streams", type=int, default=200)
+    parser.add_argument("--streams", type=int, default=400)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     rows = [uvloop.run(measure(way, options)) for way in WAYS]

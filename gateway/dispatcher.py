@@ -62,5 +62,5 @@ class Dispatcher:
         events_total = sum(backend.events for backend in self._controller.backends.values())
         delay_s = lag.tick(self._cpu_s - before_s, events_total, time.monotonic())
         self._lag_timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
-        if was_closed and not lag.closed:
+        if was_closed:  # no other event says that it has opened
             self.wake()

@@ -3,7 +3,6 @@
 import pytest
 
 from admission import reporting
-from admission.lag import LAG_LIMIT_S
 from admission.record import describe
 from admission.request import Gate, Outcome
 from admission.signals import EngineLoad
@@ -79,7 +78,7 @@ def test_an_overloaded_loop_carries_what_keeps_its_lag_small_and_sheds_the_rest(
     for _ in range(8):
         loop.offer(streams=1500, seconds=1)
         assert 0.8 < len(loop.streams) / FULL_STREAMS < 1.4
-        assert loop.lag.lag_s < 2 * LAG_LIMIT_S
+        assert loop.lag.lag_s < 0.03
     shed = next(ticket for ticket in loop.held if ticket.outcome is Outcome.QUEUE_TIMEOUT)
     assert "the gateway's own CPU" in describe(shed)
 
@@ -109,7 +108,7 @@ def test_a_queue_is_not_let_in_all_at_once_when_the_loop_has_room_again():
     loop.offer(streams=2000, seconds=4)
     assert sum(ticket.waiting for ticket in loop.waiting) > 2 * FULL_STREAMS
     for _ in range(60):
-        loop.tick(worked_s=0.0, took_s=0.01)  # the engines pause
+        loop.tick(worked_s=0.005, took_s=0.01)  # the engines slow down
         loop.dispatch()
     assert len(loop.streams) + len(loop.started) < 2 * FULL_STREAMS
 
