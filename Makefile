@@ -4,9 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint format contract installs deploy-checks
+.PHONY: help demo test lint format fuzz contract installs deploy-checks
 
-help: ## List the targets. ARGS="..." is passed on to weir demo or pytest
+help: ## List the targets. ARGS="..." is passed on to the program that a target runs
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
 
 demo: $(VENV)/has-weir ## Run the gateway over simulated replicas and traffic
@@ -24,6 +24,10 @@ lint: $(VENV)/has-dev-tools ## Check style, types and layers
 format: $(VENV)/has-dev-tools ## Fix what ruff can
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+fuzz: $(VENV)/has-dev-tools ## Fuzz the parsers, for three minutes each
+	@$(PIP) install atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 contract: $(VENV)/has-dev-tools ## Test against real vLLM with a modelled GPU (Linux; installs 2 GB)
 	tests/rig/install.sh

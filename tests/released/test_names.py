@@ -1,5 +1,6 @@
 """Every public name is in names.txt, and none that is there goes away."""
 
+import re
 import socket
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from gateway.admin.app import admin_app
 from gateway.cli import COMMANDS, build_app
 from gateway.config.validate import sections
 from gateway.telemetry.decisions import Decision
-from tests.harness import chat
+from tests.harness import ROOT, chat
 
 LINES = Path(__file__).with_name("names.txt").read_text().splitlines()
 # HTTP's own, which are not Weir's to promise.
@@ -56,6 +57,11 @@ def test_commands_flags_and_variables_stay():
     assert_pinned("command", COMMANDS)
     assert_pinned("flag", flags)
     assert_pinned("variable", variables)
+
+
+def test_alerts_stay():
+    rules = (ROOT / "deploy/helm/weir/files/rules.yaml").read_text()
+    assert_pinned("alert", re.findall(r"alert: (\w+)", rules))
 
 
 def test_settings_stay():
