@@ -9,8 +9,8 @@ not cure it. Work without lag harms nobody, because a full loop relays several t
 and so gets cheaper as it falls behind. So a busy loop lets the number of running requests grow only
 slowly, and lag then steers that number to where streams are delayed by about `_LAG_LIMIT_S`.
 
-When most of the work is something else, such as a flood of refusals, admitting less would only feed
-it, so far more lag is borne. The admitted requests' part is judged by their cost in a calm loop.
+When most of the work is a flood of refusals, admitting less would only feed it, so far more lag is
+borne.
 """
 
 import math
@@ -18,7 +18,6 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from admission.decay import Ratio
 from admission.request import Bound, Gate
 
 # A request takes about five turns of the loop to its first token, so this adds about 100 ms to it.
@@ -27,10 +26,9 @@ _LAG_LIMIT_S = 0.015
 _BUSY_LIMIT = 0.8
 # So few requests cannot be the cause: at 200 tokens a second each, they take a quarter of a core.
 _HARMLESS_REQUESTS = 64
-# What a request costs beside its tokens, in tokens: about the ratio in benchmarks.rivals.
-_REQUEST_TOKENS = 30
-_MOST_OF_THE_WORK = 0.5
-_CALM_COST_KEPT = 0.98  # with each window, so about the last five seconds count
+# What they cost the loop, in relayed tokens: about the ratios in benchmarks.rivals and .scale.
+_LEASE_TOKENS = 30
+_REFUSAL_TOKENS = 15
 
 # Ticks must be short beside a container's throttling period of 100 ms, or they would miss it.
 _TICK_S = 0.01
@@ -55,27 +53,40 @@ _STANDSTILL_S = 1.0  # half of the shortest timeout on a backend
 _LAGS_KEPT_S = 60.0  # longer than any span that is timed
 
 
+class _Work(NamedTuple):
+    """Running totals, in relayed tokens."""
+
+    admitted: int
+    refused: int
+
+
 class _Window(NamedTuple):
     busy: float
     lag_s: float  # the worst
-    admitted: float  # the part of the work that admitted requests made
+    flooded: bool  # whether refusals were most of the work
     held: bool  # whether a request was kept waiting
 
 
-_IDLE = _Window(busy=0.0, lag_s=0.0, admitted=1.0, held=False)
+_IDLE = _Window(busy=0.0, lag_s=0.0, flooded=False, held=False)
 
 
 class _Tally:
     """The ticks of the window that is open."""
 
-    def __init__(self, now: float, tokens_total: int) -> None:
+    def __init__(self, now: float, work: _Work) -> None:
         self.since = now
-        self.tokens_before = tokens_total
+        self.work_before = work
         self.worked_s = 0.0
         self.idle_s = 0.0
         self.lag_s = 0.0
         self.running = 0
         self.held = False
+
+    def window(self, work: _Work) -> _Window:
+        busy = self.worked_s / (self.worked_s + self.idle_s)
+        admitted = work.admitted - self.work_before.admitted
+        refused = work.refused - self.work_before.refused
+        return _Window(busy, self.lag_s, refused > admitted, self.held)
 
 
 class LagGate:
@@ -88,8 +99,7 @@ class LagGate:
         self._ceiling = math.inf
         self._tick_s = _RESTING_TICK_S
         self._due_at = math.inf  # for ever in a simulation, which has no loop to watch
-        self._tally = _Tally(0.0, 0)
-        self._calm_token_s = Ratio(_CALM_COST_KEPT, initial=1.0)  # until known, they bear it all
+        self._tally = _Tally(0.0, _Work(0, 0))
         self._windows = deque([_IDLE] * _WINDOWS_REPORTED, _WINDOWS_REPORTED)
         # When each lag ended, and its length. One that a later one exceeds is dropped.
         self._lags: deque[tuple[float, float]] = deque()
@@ -107,17 +117,22 @@ class LagGate:
 
     # The loop's timer.
 
-    def tick(self, worked_s: float, events_total: int, now: float) -> float:
-        """Take the loop's CPU time since the last tick. Returns how soon the next one is due."""
-        tokens_total = events_total + _REQUEST_TOKENS * self.leases_total
+    def tick(self, worked_s: float, events_total: int, ended_total: int, now: float) -> float:
+        """Returns how soon the next tick is due.
+
+        `worked_s` is the loop's CPU time since the last. The totals are of the output events that
+        were relayed, and of the requests that ended in any way.
+        """
+        refusals = ended_total - (self.leases_total - self.running)
+        work = _Work(events_total + _LEASE_TOKENS * self.leases_total, _REFUSAL_TOKENS * refusals)
         if self._due_at == math.inf:
-            self._tally = _Tally(now, tokens_total)
+            self._tally = _Tally(now, work)
         else:
             self._count(worked_s, max(0.0, now - self._due_at), now)
         if now - self._tally.since >= _WINDOW_S:
-            self._windows.append(self._close_window(tokens_total))
+            self._windows.append(self._tally.window(work))
             self._judge(self._tally.running)
-            self._tally = _Tally(now, tokens_total)
+            self._tally = _Tally(now, work)
         self._tick_s = _TICK_S if self.running > _HARMLESS_REQUESTS else _RESTING_TICK_S
         self._due_at = now + self._tick_s
         return self._tick_s
@@ -136,17 +151,6 @@ class LagGate:
         tally.lag_s = max(tally.lag_s, lag_s)
         tally.running = max(tally.running, self.running)
 
-    def _close_window(self, tokens_total: int) -> _Window:
-        tally = self._tally
-        busy = tally.worked_s / (tally.worked_s + tally.idle_s)
-        tokens = max(tokens_total - tally.tokens_before, 1)  # a backend that goes takes its count
-        admitted = 1.0
-        if busy >= _BUSY_LIMIT:
-            admitted = tokens * self._calm_token_s.value / tally.worked_s
-        elif tally.running:
-            self._calm_token_s.add(tally.worked_s, tokens)
-        return _Window(busy, tally.lag_s, admitted, tally.held)
-
     def _judge(self, running: int) -> None:
         recent = list(self._windows)[-_WINDOWS_JUDGED:]
         self.busy = median(window.busy for window in recent)
@@ -159,7 +163,7 @@ class LagGate:
 
     def _change(self, recent: list[_Window]) -> float | None:
         """How many requests may run in the next window, over those of the last. None is any."""
-        flooded = median(window.admitted for window in recent) < _MOST_OF_THE_WORK
+        flooded = median(window.flooded for window in recent)
         if self.busy >= _BUSY_LIMIT and (not flooded or self.lag_s >= _STALL_S):
             change: float = (_LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
             return min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)

@@ -49,7 +49,7 @@ class Gateway:
         self.admin_url = ""
         self.controller = Controller(settings.policy)
         self.telemetry = Telemetry(self.controller, settings.logging.access)
-        self.dispatcher = Dispatcher(self.controller)
+        self.dispatcher = Dispatcher(self.controller, self.telemetry.tally.total.outcomes)
         self.fleet = Fleet(self.controller, self.dispatcher.wake, self._on_eject)
         self.sizer = Sizer()
         self.services = Services(

@@ -3,16 +3,19 @@
 import asyncio
 import math
 import time
+from collections.abc import Mapping
 
 from admission.controller import Controller
-from admission.request import Ticket
+from admission.request import Outcome, Ticket
 
 TIMER_RESOLUTION_S = 0.001  # libuv's. A shorter delay would fire early and spin.
 
 
 class Dispatcher:
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, outcomes: Mapping[Outcome, int]) -> None:
+        """`outcomes` counts every request as it ends, also one that never reached admission."""
         self._controller = controller
+        self._outcomes = outcomes
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._lag_timer: asyncio.TimerHandle | None = None
@@ -60,7 +63,8 @@ class Dispatcher:
         lag = self._controller.lag
         was_closed = lag.closed
         events_total = sum(backend.events for backend in self._controller.backends.values())
-        delay_s = lag.tick(self._cpu_s - before_s, events_total, time.monotonic())
+        ended_total = sum(self._outcomes.values())
+        delay_s = lag.tick(self._cpu_s - before_s, events_total, ended_total, time.monotonic())
         self._lag_timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
         if was_closed:  # no other event says that it has opened
             self.wake()

@@ -23,18 +23,22 @@ class Loop(Driver):
         fleet = {f"main/{number}": info(kv=10**8) for number in range(4)}
         super().__init__(policy([pool(slots=10_000)], [route(**settings)]), fleet)
         self.lag = self.controller.lag
-        self.events = 0
-        self.tick_s = self.lag.tick(0.0, self.events, self.now)
+        self.events = self.ended = 0
+        self.controller.on_end = self.count_end
+        self.tick_s = self.lag.tick(0.0, self.events, self.ended, self.now)
         self.core_share = 1.0  # of the time that it wants to run
         self.flood_s = 0.0  # of refusals in each turn, from clients that ask again at once
         self.begun = 0
         self.streams = []
         self.waiting = []
 
+    def count_end(self, ticket):
+        self.ended += 1
+
     def tick(self, worked_s, took_s):
         self.now += took_s
         self.events += round(len(self.streams) * took_s / STEP_S)
-        self.tick_s = self.lag.tick(worked_s, self.events, self.now)
+        self.tick_s = self.lag.tick(worked_s, self.events, self.ended, self.now)
 
     def turn(self):
         reads_s = len(self.streams) * READ_S
@@ -44,6 +48,7 @@ class Loop(Driver):
             self.tick(worked_s, self.tick_s)
         else:
             took_s = max((reads_s + requests_s + self.flood_s) / self.core_share, self.tick_s)
+            self.ended += round(self.flood_s / REQUEST_S)
             self.tick(took_s * self.core_share, took_s)
 
     def offer(self, streams, seconds, lasting_s=LASTING_S):
@@ -119,7 +124,7 @@ def test_a_loop_with_room_holds_nobody():
     assert 0.6 < loop.lag.busy < 0.8 and not loop.held
 
 
-@pytest.mark.parametrize("flood_s", [0.001, 0.03])
+@pytest.mark.parametrize("flood_s", [0.003, 0.03])
 def test_a_flood_of_refusals_does_not_cost_other_requests_their_place(flood_s):
     loop = Loop()
     loop.offer(streams=200, seconds=5)
