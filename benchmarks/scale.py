@@ -4,6 +4,7 @@
 
 A real `weir serve` fronts synthetic backends. CPU time and memory include its child processes. A
 few streams, sent a token every 25 ms, run all the while and show how long the gateway stands still.
+What it spends on those, and on watching its backends, is not counted to a request or a scrape.
 """
 
 import argparse
@@ -22,8 +23,8 @@ import uvloop
 
 from backends.upstream import Upstream
 from benchmarks.markdown import print_table
-from benchmarks.processes import core_share, cpu_s, resident_mb, serving
-from benchmarks.scale_bench import STEP_S, Bench, Shape, bench_for
+from benchmarks.processes import core_share, resident_mb, serving
+from benchmarks.scale_bench import IDLING_STEP_S, STEP_S, Bench, Shape, bench_for
 from benchmarks.synthetic import CHAT, Stream, chat_body, fleet, pool_of
 from gateway.listener import raise_open_file_limit
 from tests.redis_server import RedisServer
@@ -35,8 +36,9 @@ GROWTH: dict[str, tuple[int, Callable[[int], Shape]]] = {
     "streams": (500, lambda size: Shape(open_streams=size)),
     "prompt-bytes": (100_000, lambda size: Shape(prompt_bytes=size, at_once=2)),
 }
-WARM_UP_S = 4.0  # speeds are being learned, and backends are scraped more often meanwhile
+WARM_UP_S = 3.0  # speeds are being learned, and backends are scraped more often meanwhile
 IDLE_BACKENDS = (10, 100)
+SCRAPES = 5
 FLOODERS = 64
 HUGE_BODIES = 50
 HUGE_BODY = chat_body("x" * 20 * 2**20, 1)
@@ -66,16 +68,20 @@ async def cost_at(shape: Shape, seconds: float) -> Cost:
         async with bench.asking(bench.short_request, clients):
             await asyncio.sleep(WARM_UP_S)
             bench.longest_gap_s()
-            request_s = await bench.cpu_per_request_s(seconds)
+            requests = await bench.spent(asyncio.sleep(seconds))
             serving_gap_s = bench.longest_gap_s()
             memory_mb = resident_mb(bench.weir.pid)
             health_s = await worst_health_s(bench)
             async with bench.engines_stopped():
-                scrape_s = await cpu_per_scrape_s(bench)
+                background = await core_share(bench.weir.pid, IDLING_STEP_S)
+                bench.longest_gap_s()
+                scrapes = await bench.spent(scrape(bench))
                 scraped_gap_s = bench.longest_gap_s()
                 await bench.reload()
                 gaps_s = serving_gap_s, scraped_gap_s, bench.longest_gap_s()
             abort_s = await bench.worst_abort_s()
+    request_s = requests.cpu_above_s(background) / requests.answers
+    scrape_s = max(0.0, scrapes.cpu_above_s(background)) / SCRAPES
     return Cost(request_s, scrape_s, memory_mb, gaps_s, health_s, abort_s)
 
 
@@ -90,12 +96,9 @@ async def worst_health_s(bench: Bench, probes: int = 20) -> float:
     return max(times_s)
 
 
-async def cpu_per_scrape_s(bench: Bench, scrapes: int = 5) -> float:
-    bench.longest_gap_s()
-    before_s = cpu_s(bench.weir.pid)
-    for _ in range(scrapes):
+async def scrape(bench: Bench) -> None:
+    for _ in range(SCRAPES):
         await bench.weir.admin.fetch("GET", "/metrics", timeout_s=60)
-    return (cpu_s(bench.weir.pid) - before_s) / scrapes
 
 
 async def growth(options: argparse.Namespace) -> None:
@@ -186,8 +189,9 @@ async def refusals(options: argparse.Namespace) -> None:
         costs_s = {}
         for outcome, ask in kinds.items():
             async with bench.asking(ask, FLOODERS):
-                await bench.cpu_per_request_s(options.seconds / 2)
-                costs_s[outcome] = await bench.cpu_per_request_s(options.seconds)
+                await asyncio.sleep(options.seconds / 2)
+                spent = await bench.spent(asyncio.sleep(options.seconds))
+                costs_s[outcome] = spent.cpu_s / spent.answers
         rows = [
             {
                 "Outcome": outcome,
@@ -200,9 +204,9 @@ async def refusals(options: argparse.Namespace) -> None:
 
         rows = [{"Meanwhile": "Nothing", **await answers_during(bench, asyncio.sleep(2))}]
         async with bench.asking(kinds["queue_full"], FLOODERS):
-            before = bench.answered
-            figures = await answers_during(bench, asyncio.sleep(2 * options.seconds))
-            rate = (bench.answered - before) / (2 * options.seconds + ANSWER_TOKENS * STEP_S)
+            before, started_at = bench.answered, time.monotonic()
+            figures = await answers_during(bench, asyncio.sleep(3 * options.seconds))
+            rate = (bench.answered - before) / (time.monotonic() - started_at)
         rows.append({"Meanwhile": f"{rate:,.0f} refusals a second", **figures})
         figures = await answers_during(bench, asyncio.to_thread(send_huge_bodies, bench))
         rows.append({"Meanwhile": f"Refusing {HUGE_BODIES} bodies of 20 MiB at once", **figures})
@@ -216,7 +220,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--only", nargs="+", choices=GROWTH, default=list(GROWTH))
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each figure")
     parser.add_argument("--redis", action="store_true", help="when idle, share through Redis")
     options = parser.parse_args()
     raise_open_file_limit()

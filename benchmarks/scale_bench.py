@@ -16,7 +16,7 @@ STEP_S = 0.025
 QUICK_STEP_S = 0.001
 SHORT_ANSWER_TOKENS = 4
 # Streams that are only there to be open cost little in tokens.
-IDLING_STEP_S = 2.0
+IDLING_STEP_S = 1.0
 ENDLESS_TOKENS = 100_000
 QUEUEING_SLOTS = 2  # of each backend
 OPENED_AT_ONCE = 50
@@ -42,6 +42,15 @@ class Fleets(NamedTuple):
     quick: list[Backend]
     paced: list[Backend]
     idling: list[Backend]
+
+
+class Spent(NamedTuple):
+    seconds: float
+    cpu_s: float
+    answers: int
+
+    def cpu_above_s(self, background_cores: float) -> float:
+        return self.cpu_s - background_cores * self.seconds
 
 
 def configuration(shape: Shape, fleets: Fleets, weight: int = 1) -> dict[str, Any]:
@@ -158,10 +167,11 @@ class Bench:
         for backend in self._fleets.quick:
             backend.stepping = True
 
-    async def cpu_per_request_s(self, seconds: float) -> float:
-        answered, before_s = self.answered, cpu_s(self.weir.pid)
-        await asyncio.sleep(seconds)
-        return (cpu_s(self.weir.pid) - before_s) / max(self.answered - answered, 1)
+    async def spent(self, meanwhile: Awaitable[None]) -> Spent:
+        started_at, before_s, answered = time.monotonic(), cpu_s(self.weir.pid), self.answered
+        await meanwhile
+        used_s = cpu_s(self.weir.pid) - before_s
+        return Spent(time.monotonic() - started_at, used_s, self.answered - answered)
 
     def longest_gap_s(self) -> float:
         """In any watched stream, since this was last asked."""

@@ -6,7 +6,6 @@ ConfigMap's repointed link, a network file system. All reading happens off the e
 
 import asyncio
 import contextlib
-import inspect
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -46,7 +45,7 @@ class Reloader:
         self,
         path: Path | str,
         settings: Settings,
-        apply: Callable[[Settings], Awaitable[None] | None],
+        apply: Callable[[Settings], Awaitable[None]],
         on_result: Callable[[str | None, Sequence[str]], None],
         poll_interval_s: float = POLL_INTERVAL_S,
     ) -> None:
@@ -103,9 +102,7 @@ class Reloader:
                     self.trigger()
                 return
             new, needs_restart = _keep_what_needs_a_restart(old, new)
-            applied = self._apply(new)
-            if inspect.isawaitable(applied):
-                await applied
+            await self._apply(new)
         except Exception as error:  # whatever went wrong, the old policy serves and we watch on
             self._refuse(error)
             return

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -20,6 +19,7 @@ import pytest
 
 from capacity.replica.server import Replica
 from capacity.replica.settings import ReplicaSettings
+from capacity.tune.process import free_port
 
 ROOT = Path(__file__).parent.parent
 WEIR = str(Path(sys.executable).with_name("weir"))
@@ -30,11 +30,6 @@ def require_program(name, how_to_get):
     """The path of a system program. Without it the test is skipped."""
     search_path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
     return shutil.which(name, path=search_path) or pytest.skip(f"needs {name}: {how_to_get}")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 async def wait_until(condition, timeout_s=PATIENCE_S, interval_s=0.01):
