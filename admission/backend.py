@@ -7,7 +7,7 @@ from admission.affinity import PrefixCache
 from admission.claim import Ahead, Claim, Job
 from admission.evidence import Evidence, Totals
 from admission.lag import LagGate
-from admission.pacing import AIM, AIM_WHEN_BYPASSED, BYPASSED_SHARE, Pacer
+from admission.pacing import BYPASSED_SHARE, Pacer
 from admission.policy import ASSUMED_MAX_NUM_BATCHED_TOKENS, ASSUMED_MAX_NUM_SEQS, Pool
 from admission.prefill import PeerPrompts, PrefillBacklog
 from admission.projection import Projection
@@ -273,7 +273,7 @@ class Backend:
             self._count_kv()
         if tpot_s := self.tpot_in_force_s():
             bypassed = self.bypass_sequences > BYPASSED_SHARE * sequences
-            self.pacer.run(steps, took_s, tpot_s, AIM_WHEN_BYPASSED if bypassed else AIM)
+            self.pacer.run(steps, took_s, tpot_s, bypassed)
         else:
             self.pacer.rest()
 

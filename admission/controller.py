@@ -376,6 +376,8 @@ class Controller:
             capped = tokens >= 0.95 * claim.max_tokens
             job.lengths.record(tokens, ended=completed and not capped, telling=completed)
             job.state.refit(self.backends.values(), now)
+        if completed:
+            backend.evidence.observe_pace(claim, tokens, now)
         if pool := self.pools.get(job.pool):
             pool.note_end(job, outcome, tokens, now)
         cost_s = placement.cost_s(claim, backend, tokens) if worked else 0.0

@@ -156,6 +156,22 @@ class Evidence:
             tokens = claim.sequences * max(self._backend.steps - claim.first_step, 0.0)
         return round(min(tokens, claim.sequences * claim.max_tokens))
 
+    def observe_pace(self, claim: Claim, tokens: float, now: float) -> None:
+        """Tell the pacer whether a completed stream kept its TPOT."""
+        backend, first_token_at = self._backend, claim.job.ticket.first_token_at
+        if claim.tpot_s is None or first_token_at is None or claim.first_step is None or tokens < 2:
+            return
+        took_s = now - first_token_at
+        missed = took_s > claim.tpot_s * (tokens - 1)
+        if missed:
+            # A slow reader, or a parser that hides tokens, makes an answer slow that steps did not.
+            tpot_s = max(claim.tpot_s, backend.speed.least_tpot_s)
+            if took_s <= tpot_s * max(tokens - 1, backend.steps - claim.first_step - 1):
+                return
+            if self._lag.distorted(first_token_at, now):
+                return
+        backend.pacer.note_answer(missed=missed)
+
     def _count_events(self, tokens: float, events: float) -> None:
         self._tokens_per_event.add(tokens, events)
         value = self._tokens_per_event.value

@@ -9,7 +9,12 @@ and in the learned speed cancel out, and so does traffic that bypasses the gatew
 AIM = 0.97
 # Prompts that bypass the gateway come unannounced, so with this much of such traffic it aims lower.
 BYPASSED_SHARE = 0.1
-AIM_WHEN_BYPASSED = 0.92
+_AIM_WHEN_BYPASSED = 0.92
+# Where more answers than this miss all the same, a lower aim saves more than it costs in prefill.
+_MISSES_BORNE = 0.01
+_LOWEST_AIM = 0.88
+_AIM_PER_MISS = 0.004
+_AIM_REGAINED_PER_S = 0.0005  # so that one stall is forgotten in minutes, however few answers end
 # Credit saved up for bursts, and unexplained debt that is remembered, in TPOT targets.
 _MOST_CREDIT = 3.0
 _MOST_DEBT = 7.0
@@ -17,6 +22,7 @@ _MOST_DEBT = 7.0
 
 class Pacer:
     def __init__(self) -> None:
+        self.aim = AIM
         self._balance_s = 0.0
         self._last_prefill_s = 0.0
         self._resting = True
@@ -28,7 +34,10 @@ class Pacer:
         """Nothing with a target is decoding, so nobody is owed anything."""
         self._resting = True
 
-    def run(self, steps: float, took_s: float, tpot_s: float, aim: float = AIM) -> None:
+    def run(self, steps: float, took_s: float, tpot_s: float, bypassed: bool = False) -> None:
+        if self.aim < AIM:
+            self.aim = min(self.aim + _AIM_REGAINED_PER_S * took_s, AIM)
+        aim = min(self.aim, _AIM_WHEN_BYPASSED) if bypassed else self.aim
         most_s = _MOST_CREDIT * tpot_s
         balance_s = (most_s if self._resting else self._balance_s) + steps * aim * tpot_s - took_s
         if balance_s >= most_s:
@@ -38,6 +47,12 @@ class Pacer:
             # for the answers that it hit, and shutting the backend would only add to the loss.
             self._balance_s = max(balance_s, -_MOST_DEBT * tpot_s - 1.5 * self._last_prefill_s)
         self._resting = False
+
+    def note_answer(self, *, missed: bool) -> None:
+        if missed:
+            self.aim = max(self.aim - _AIM_PER_MISS * (1 - _MISSES_BORNE), _LOWEST_AIM)
+        elif self.aim < AIM:
+            self.aim = min(self.aim + _AIM_PER_MISS * _MISSES_BORNE, AIM)
 
     def charge(self, prefill_s: float) -> None:
         self._last_prefill_s = prefill_s

@@ -144,3 +144,9 @@ def test_default_shares_cost_uniform_traffic_nothing():
     uniform = blend({Group("same", Lengths(1500), Lengths(120)): 1}, 50, 72, 1)
     run, _, _ = simulate(uniform, routes=[route(slo=SLO)])
     assert run.total.kept > 0.98
+
+
+def test_short_answers_keep_their_tpot_in_a_flood_of_small_prompts():
+    completions = Group("code", Lengths(500, 0.5), Lengths(14, 0.9))
+    run, _, _ = simulate(blend({completions: 1}, 130, 14, 1), window_s=(7, 12))
+    assert run.total.kept > 0.97
