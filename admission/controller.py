@@ -4,30 +4,27 @@ A request is submitted, waits, is granted a lease, and is finished. It may be sh
 and may give its lease back to wait for another backend. It ends once, in `_end`.
 """
 
-from collections import deque
 from collections.abc import Callable
-from itertools import islice
 from random import Random
 
-from admission import gates, intake, placement
+from admission import gates, placement
 from admission.backend import Backend, Share
 from admission.claim import Claim, Job, Needs
 from admission.dispatch import Dispatch
+from admission.intake import Intake
 from admission.lag import LagGate
+from admission.moving import Mover
 from admission.policy import Mode, Policy, Route
 from admission.queue import Turn
 from admission.quota import Quota
 from admission.request import SHEDS, Bound, Lease, Outcome, Request, Ticket, Usage
 from admission.roster import Roster
-from admission.route import RouteState
 from admission.routing import model_refusal
 from admission.shedding import Shedding
 from admission.signals import BackendInfo, EngineLoad
 from admission.status import RateLimit
 from admission.waiting import WaitingRoom
 
-# After a change of policy or of fleet, a dispatch moves this many: a few milliseconds of work.
-_MOVED_AT_ONCE = 50
 # The OpenAI SDK ignores a Retry-After above a minute.
 _LONGEST_RETRY_S = 45.0
 _NO_USAGE = Usage()
@@ -40,7 +37,6 @@ class Controller:
         self.wake_at: float | None = None
         self.on_lease: Callable[[Ticket], None] | None = None
         self.on_end: Callable[[Ticket], None] | None = None
-        self.routes: dict[str, RouteState] = {}
         self.tenants: dict[str, Quota] = {}
         self.lag = LagGate()
         self._roster = Roster(self.lag)
@@ -48,10 +44,13 @@ class Controller:
         self.backends = self._roster.backends
         self._random = Random(seed)
         self._jobs: dict[Ticket, Job] = {}
-        self._arrivals: list[Job] = []
-        self._unrouted: deque[Job] = deque()  # waiting, but by a policy that is gone
         self._decided: list[Ticket] = []
+        self._intake = Intake(self._roster, self._random)
+        self.routes = self._intake.routes
         self._waiting = WaitingRoom(self.pools)
+        self._mover = Mover(
+            self._intake, self._roster, self._waiting, self._jobs, self._random, self._shed
+        )
         self._shedding = Shedding(self._waiting, self._roster, self._shed)
         self._dispatch = Dispatch(self._random, self.lag, self._grant, self._shedding.demote)
         self._configure(policy, 0.0)
@@ -61,13 +60,13 @@ class Controller:
     def set_policy(self, policy: Policy, now: float) -> None:
         """Running requests keep their leases. Waiting ones are routed again, and keep their age."""
         if policy != self.policy:
-            self._empty_queues()
+            self._mover.empty_queues()
             self._configure(policy, now)
 
     def _configure(self, policy: Policy, now: float) -> None:
         self.policy = policy
         self._roster.configure(policy, now)
-        self.routes = {r.name: self.routes.get(r.name) or RouteState() for r in policy.routes}
+        self._intake.configure(policy)
         self.tenants = {n: self.tenants.get(n) or Quota(t) for n, t in policy.tenants.items()}
         for name, quota in self.tenants.items():
             quota.configure(policy.tenants[name])
@@ -75,40 +74,10 @@ class Controller:
     def set_mode(self, mode: Mode | None, now: float) -> None:
         if mode != self.mode_override:
             self.mode_override = mode
-            self._empty_queues()
+            self._mover.empty_queues()
 
     def mode(self, route: Route) -> Mode:
         return self.mode_override or route.mode or self.policy.mode
-
-    def _empty_queues(self) -> None:
-        jobs = [*self._unrouted, *self._waiting.clear(), *self._arrivals]
-        self._arrivals.clear()
-        self._unrouted = deque(sorted(jobs, key=lambda job: job.route.background))
-
-    def _reroute(self, old: Job, now: float) -> None:
-        ticket, deadline = old.ticket, old.ticket.deadline
-        job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
-        if not isinstance(job, Job):
-            self._shed(old, job, now, None)
-            return
-        job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
-        old.state.waiting -= 1
-        job.state.waiting += 1
-        self._jobs[ticket] = job
-        if ticket.attempts and old.needs.model == job.needs.model:  # a retry keeps its course
-            ticket.deadline = max(ticket.deadline, deadline)
-            self._requeue(job, old.pool if old.pool in self.pools else job.pool, old.needs, now)
-        else:
-            self._arrivals.append(job)
-
-    def _requeue(self, job: Job, pool_name: str, needs: Needs, now: float) -> None:
-        self._waiting.leave(job, now)
-        job.pool = job.ticket.pool = pool_name
-        job.needs = needs
-        pool = self.pools[pool_name]
-        backends = placement.shortlist(job.ticket.request, pool.candidates(needs), self._random)
-        placement.appraise(job, backends, pool, self._random, now)
-        self._arrivals.append(job)
 
     def add_backend(self, name: str, pool: str, now: float) -> Backend:
         return self._roster.add(name, pool, now)
@@ -185,11 +154,11 @@ class Controller:
     def submit(self, request: Request, now: float, owner: object = None) -> Ticket:
         """The ticket has an outcome if it was refused. Otherwise `dispatch` will decide."""
         ticket = Ticket(request, now, owner)
-        job = intake.make_job(ticket, self.policy, self._roster, self.routes, self._random, now)
+        job = self._intake.make_job(ticket, now)
         if not isinstance(job, Job):
             self._end(ticket, job, now)
             return ticket
-        if not intake.has_prospects(job, self._roster):
+        if not self._roster.has_prospects(job):
             self._end(ticket, Outcome.NO_BACKEND, now)
             return ticket
 
@@ -209,12 +178,12 @@ class Controller:
             job.state.born_late.add(job.late_at <= now)
         job.state.waiting += 1
         self._jobs[ticket] = job
-        self._arrivals.append(job)
+        self._intake.arrivals.append(job)
         return ticket
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Start and shed what is due. Call after any other event, and at `wake_at`."""
-        if self._arrivals or self._waiting.jobs or self._unrouted:
+        if self._intake.arrivals or self._waiting.jobs or self._mover.unrouted:
             self._run_round(now)
         else:
             self.wake_at = None
@@ -223,9 +192,9 @@ class Controller:
 
     def _run_round(self, now: float) -> None:
         waiting, shedding = self._waiting, self._shedding
-        if self._unrouted or self._roster.shifted:
-            self._move_waiting(now)
-        arrivals, self._arrivals = self._arrivals, []
+        if self._mover.unrouted or self._roster.shifted:
+            self._mover.move_some(now)
+        arrivals, self._intake.arrivals = self._intake.arrivals, []
         for job in arrivals:
             if job.ticket.waiting:
                 self._arrive(job, now)
@@ -239,21 +208,8 @@ class Controller:
                 shedding.judge_newcomer(job, self.policy, now)
             if (timer_at := waiting.next_timer_at) is not None:
                 self.wake_at = min(timer_at, max(recheck_at, now + gates.FASTEST_RECHECK_S))
-        if self._unrouted or self._roster.shifted:
+        if self._mover.unrouted or self._roster.shifted:
             self.wake_at = now
-
-    def _move_waiting(self, now: float) -> None:
-        """Those whose policy has changed, and those whose backends are lost."""
-        most_arrivals = len(self._arrivals) + _MOVED_AT_ONCE
-        while self._unrouted and len(self._arrivals) < most_arrivals:
-            if (job := self._unrouted.popleft()).ticket.waiting:
-                self._reroute(job, now)
-        if self._roster.shifted:
-            stranded = intake.stranded(self._waiting.jobs, self._roster)
-            moving = list(islice(stranded, _MOVED_AT_ONCE))
-            self._roster.shifted = len(moving) == _MOVED_AT_ONCE
-            for job, pool_name, needs in moving:
-                self._requeue(job, pool_name, needs, now)
 
     def _arrive(self, job: Job, now: float) -> None:
         pool = self.pools[job.pool]
@@ -272,7 +228,7 @@ class Controller:
                 return
         self._waiting.enter(job, weight, now)
 
-    def _shed(self, job: Job, outcome: Outcome, now: float, bound: Bound | None) -> None:
+    def _shed(self, job: Job, outcome: Outcome, now: float, bound: Bound | None = None) -> None:
         if outcome not in SHEDS:
             job.ticket.bound = None  # whichever gate once held it is not the reason
         elif pool := self.pools.get(job.pool):
@@ -331,15 +287,14 @@ class Controller:
             return False
         backend, claim = held
         job = claim.job
-        pool_name, needs = job.pool, job.needs
-        if not intake.reassign(job, backend, self.policy, self._roster, longer=longer_context):
-            job.pool, job.needs = pool_name, needs
+        find = self._mover.after_overflow if longer_context else self._mover.after_failure
+        if (destination := find(job, backend)) is None:
             return False
-        self._release(backend, claim, pool_name, 0.0)
+        self._release(backend, claim, 0.0)
         ticket.lease = ticket.first_token_at = None
         # The time spent on the failed backend is not the request's to pay.
         ticket.deadline += now - claim.granted_at
-        self._requeue(job, job.pool, job.needs, now)
+        self._mover.send(job, destination, now)
         return True
 
     def finish(
@@ -381,19 +336,19 @@ class Controller:
         if pool := self.pools.get(job.pool):
             pool.note_end(job, outcome, tokens, now)
         cost_s = placement.cost_s(claim, backend, tokens) if worked else 0.0
-        self._release(backend, claim, job.pool, cost_s)
+        self._release(backend, claim, cost_s)
         if job.quota is not None:
             job.quota.gpu_seconds_total += cost_s
         if not worked and not ticket.output_tokens:
             return 0
         return (usage.prompt_tokens or ticket.request.prompt_tokens) + ticket.output_tokens
 
-    def _release(self, backend: Backend, claim: Claim, pool_name: str, cost_s: float) -> None:
+    def _release(self, backend: Backend, claim: Claim, cost_s: float) -> None:
         job, ticket = claim.job, claim.job.ticket
         backend.release(claim, ticket.output_tokens)
         job.count_running(-1)
         self.lag.running -= 1
-        if ticket.lease is not None and (pool := self.pools.get(pool_name)):
+        if ticket.lease is not None and (pool := self.pools.get(job.pool)):
             pool.queue.settle(job, cost_s - ticket.lease.cost_s)
         if backend.leaving:
             self._roster.drop_if_gone(backend)

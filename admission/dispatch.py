@@ -190,8 +190,8 @@ class _Round:
         job = turn.job
         if self._waiting is self._serving:
             job.held_by(bound)
-        self._wanted.update(backends)
-        if bound.gate is not Gate.ROUTE_LIMIT:
+        if bound.gate is not Gate.ROUTE_LIMIT:  # room that its route may not use is for others
+            self._wanted.update(backends)
             if not job.ticket.late:
                 self._awaited.update(backends)
             if bound.gate is not Gate.YIELDED:

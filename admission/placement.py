@@ -223,7 +223,7 @@ def _remember_refusal(claim: Claim, backend: Backend, bound: Bound, now: float) 
 def _gap_too_long(job: Job, backend: Backend, pool: PoolState) -> Bound | None:
     itl_s = job.ticket.slo.itl_s
     if itl_s is not None and pool.name != job.pool and backend.full_step_s() > itl_s:
-        return Bound(Gate.DECODE_STEP, backend.full_step_s(), itl_s)
+        return Bound(Gate.ROUTE_LIMIT, backend.full_step_s() / itl_s, 1.0)
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from admission.affinity import FLEET_BLOCKS
 from admission.backend import Backend, Share
+from admission.claim import Job, Needs
 from admission.lag import LagGate
 from admission.policy import Policy, Pool
 from admission.pool import PoolState
@@ -83,6 +84,23 @@ class Roster:
         pool.refresh()
         self.router.forget()
         self.strict_router.forget()
+
+    def candidates(self, pool_name: str, needs: Needs) -> list[Backend]:
+        """A reload may have taken the pool away."""
+        pool = self.pools.get(pool_name)
+        return pool.candidates(needs).all if pool else []
+
+    def has_backend(self, job: Job, needs: Needs) -> bool:
+        """In its pool, or to borrow."""
+        if self.candidates(job.pool, needs):
+            return True
+        return any(self.candidates(name, needs) for name in job.route.borrow)
+
+    def has_prospects(self, job: Job) -> bool:
+        """Whether waiting could help. A backend that a reload has just added is read at once."""
+        if job.route.background or self.has_backend(job, job.needs):
+            return True
+        return any(self.pools[name].unread for name in (job.pool, *job.route.borrow))
 
     def _may_serve(self, pool_name: str, model: str | None) -> bool:
         return self.pools[pool_name].serves(model)

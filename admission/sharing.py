@@ -228,8 +228,8 @@ def _position(backend: Backend, pool_demand: float, now: float) -> Position:
     if backend.claims and backend.kv_capacity:
         backend.advance(now)
         kv_used = gates.kv_ceiling_tokens(backend) / backend.kv_capacity
-        # Under both of these, the exact figure would change neither our claim nor our demand.
-        if kv_used > min(pool_demand, backend.share.fraction if backend.share else 1.0):
+        # So far under our part, the exact figure would change neither our claim nor our demand.
+        if kv_used > min(pool_demand, backend.share.fraction / 2 if backend.share else 1.0):
             kv_used = min(1.0, gates.kv_peak_tokens(backend) / backend.kv_capacity)
     demand = max(pool_demand, kv_used, backend.sequences / slots) if backend.usable else 0.0
     return Position(slots, Part(backend.sequences, kv_used), demand)

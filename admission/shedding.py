@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from admission import intake
 from admission.claim import Job
 from admission.policy import Policy
 from admission.request import Bound, Gate, Outcome
@@ -27,7 +26,7 @@ class Shedding:
             elif not job.ticket.late and job.late_at <= now:
                 self.demote(job, now)
             else:
-                served = intake.has_backend(job, self.roster)
+                served = self.roster.has_backend(job, job.needs)
                 self.shed(job, Outcome.QUEUE_TIMEOUT if served else Outcome.NO_BACKEND, now, None)
 
     def _spill(self, job: Job, now: float) -> None:

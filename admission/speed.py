@@ -59,7 +59,8 @@ class Speed:
         self._publish()
 
     def _publish(self) -> None:
-        self._values = values = list(map(mul, _PRIOR, map(math.exp, self._logs)))
+        values: list[float] = list(map(mul, _PRIOR, map(math.exp, self._logs)))
+        self._values = values
         self.base_s, self.token_s, self.sequence_s, self.read_s, self.pair_s, self.trip_s = values
         self.lone_step_s = self.step_s(1, 1000)
         self.least_tpot_s = _LEAST_TPOT_STEPS * self.lone_step_s

@@ -199,3 +199,14 @@ def test_observe_mode_forwards_at_once_and_records_what_would_have_happened():
     assert all(ticket.lease for ticket in [waiting, *tickets])
     fates = list(dict.fromkeys(ticket.would for ticket in tickets))
     assert fates == ["queued", "queue_timeout", "rate_limited"]
+
+
+def test_room_that_a_route_may_not_use_goes_to_background_work():
+    routes = [
+        route("batch", match=Match(paths=frozenset({"/batch"})), background=True),
+        route("capped", max_backend_share=0.2),
+    ]
+    driver = Driver(policy([pool(slots=10)], routes))
+    capped = [driver.run() for _ in range(3)]
+    assert capped[-1].waiting
+    assert driver.send(path="/batch").lease

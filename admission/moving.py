@@ -1,0 +1,134 @@
+"""Sends requests elsewhere: when the policy changes, their backends are lost, or one fails them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from random import Random
+
+from admission import placement
+from admission.backend import Backend
+from admission.claim import Job, Needs
+from admission.intake import Intake
+from admission.request import Outcome, Ticket
+from admission.roster import Roster
+from admission.waiting import WaitingRoom
+
+# One dispatch moves this many, which is a few milliseconds of work.
+_MOVED_AT_ONCE = 50
+
+Destination = tuple[str, Needs]  # a pool, and which of its backends
+
+
+class Mover:
+    def __init__(
+        self,
+        intake: Intake,
+        roster: Roster,
+        waiting: WaitingRoom,
+        jobs: dict[Ticket, Job],
+        random: Random,
+        shed: Callable[[Job, Outcome, float], None],
+    ) -> None:
+        self.unrouted: deque[Job] = deque()  # waiting, but by a policy that is gone
+        self._intake = intake
+        self._roster = roster
+        self._waiting = waiting
+        self._jobs = jobs
+        self._random = random
+        self._shed = shed
+
+    def empty_queues(self) -> None:
+        """Everyone who waits is to be routed again, background work last."""
+        jobs = [*self.unrouted, *self._waiting.clear(), *self._intake.arrivals]
+        self._intake.arrivals.clear()
+        self.unrouted = deque(sorted(jobs, key=lambda job: job.route.background))
+
+    def move_some(self, now: float) -> None:
+        """There is more to do while anyone is `unrouted` or the roster is `shifted`."""
+        arrivals = self._intake.arrivals
+        most_arrivals = len(arrivals) + _MOVED_AT_ONCE
+        while self.unrouted and len(arrivals) < most_arrivals:
+            if (job := self.unrouted.popleft()).ticket.waiting:
+                self._reroute(job, now)
+        if self._roster.shifted:
+            stranded = list(islice(self._stranded(), _MOVED_AT_ONCE))
+            self._roster.shifted = len(stranded) == _MOVED_AT_ONCE
+            for job, destination in stranded:
+                self.send(job, destination, now)
+
+    def send(self, job: Job, destination: Destination, now: float) -> None:
+        self._waiting.leave(job, now)
+        job.pool, job.needs = destination
+        job.ticket.pool = job.pool
+        pool = self._roster.pools[job.pool]
+        backends = placement.shortlist(job.ticket.request, pool.candidates(job.needs), self._random)
+        placement.appraise(job, backends, pool, self._random, now)
+        self._intake.arrivals.append(job)
+
+    def _reroute(self, old: Job, now: float) -> None:
+        ticket, deadline = old.ticket, old.ticket.deadline
+        job = self._intake.make_job(ticket, now)
+        if not isinstance(job, Job):
+            self._shed(old, job, now)
+            return
+        job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
+        old.state.waiting -= 1
+        job.state.waiting += 1
+        self._jobs[ticket] = job
+        if ticket.attempts and old.needs.model == job.needs.model:  # a retry keeps its course
+            ticket.deadline = max(ticket.deadline, deadline)
+            self.send(
+                job, (old.pool if old.pool in self._roster.pools else job.pool, old.needs), now
+            )
+        else:
+            self._intake.arrivals.append(job)
+
+    def _stranded(self) -> Iterator[tuple[Job, Destination]]:
+        """The jobs that wait for backends now lost, and have others to go to."""
+        refuges: dict[tuple[str, str, Needs], Destination | None] = {}
+        for job in self._waiting.jobs:
+            key = job.route.name, job.pool, job.needs
+            if key not in refuges:
+                served = self._roster.has_backend(job, job.needs)
+                refuges[key] = None if served else self._refuge(job)
+            if refuge := refuges[key]:
+                yield job, refuge
+            elif job.home is not None and not job.home.usable:
+                yield job, (job.pool, job.needs)
+
+    def _refuge(self, job: Job) -> Destination | None:
+        """The first of its route's pools that has a backend, with a shorter context if need be."""
+        weights = job.route.pools
+        needs = job.needs._replace(min_context=0)
+        for name in job.pool, *sorted(weights, key=lambda name: -weights[name]):
+            if backends := self._roster.candidates(name, needs):
+                context = min(_longest_context(backends), job.needs.min_context)
+                return name, needs._replace(min_context=context)
+        return None
+
+    def after_failure(self, job: Job, failed: Backend) -> Destination | None:
+        """Any other backend of its route, with a shorter context if need be."""
+        needs = job.needs._replace(avoid=job.needs.avoid | {failed.name})
+        any_context = needs._replace(min_context=0)
+        for relaxed in needs, any_context:
+            for name in job.pool, *job.route.pools:
+                if self._roster.candidates(name, relaxed):
+                    return name, relaxed
+        can_borrow = job.pool in self._roster.pools and self._roster.has_backend(job, any_context)
+        return (job.pool, any_context) if can_borrow else None
+
+    def after_overflow(self, job: Job, failed: Backend) -> Destination | None:
+        """A longer context, in any pool that its tenant may use."""
+        needs = Needs(
+            job.needs.model, (failed.max_model_len or 0) + 1, job.needs.avoid | {failed.name}
+        )
+        others = self._intake.policy.pools_open_to(job.ticket.request.tenant)
+        for name in job.pool, *job.route.pools, *job.route.borrow, *others:
+            # The estimate may be what fell short, so take the longest.
+            if longest := _longest_context(self._roster.candidates(name, needs)):
+                return name, needs._replace(min_context=longest)
+        return None
+
+
+def _longest_context(backends: list[Backend]) -> int:
+    return max((backend.max_model_len or 0 for backend in backends), default=0)
