@@ -9,8 +9,7 @@ not cure it. Work without lag harms nobody, because a full loop relays several t
 and so gets cheaper as it falls behind. So a busy loop lets the number of running requests grow only
 slowly, and lag then steers that number to where streams are delayed by about `_LAG_LIMIT_S`.
 
-When most of the work is a flood of refusals, admitting less would only feed it, so far more lag is
-borne.
+When most of the work is a flood of refusals, admitting less would only feed it, so nobody is held.
 """
 
 import math
@@ -164,7 +163,7 @@ class LagGate:
     def _change(self, recent: list[_Window]) -> float | None:
         """How many requests may run in the next window, over those of the last. None is any."""
         flooded = median(window.flooded for window in recent)
-        if self.busy >= _BUSY_LIMIT and (not flooded or self.lag_s >= _STALL_S):
+        if self.busy >= _BUSY_LIMIT and not flooded:
             change: float = (_LAG_LIMIT_S / max(self.lag_s, 1e-6)) ** _GAIN
             return min(max(change, _MOST_SHRINKAGE), _MOST_GROWTH)
         if any(window.held for window in recent):  # a queue must not be let in all at once

@@ -124,7 +124,7 @@ def test_a_loop_with_room_holds_nobody():
     assert 0.6 < loop.lag.busy < 0.8 and not loop.held
 
 
-@pytest.mark.parametrize("flood_s", [0.003, 0.03])
+@pytest.mark.parametrize("flood_s", [0.003, 0.03, 0.2])
 def test_a_flood_of_refusals_does_not_cost_other_requests_their_place(flood_s):
     loop = Loop()
     loop.offer(streams=200, seconds=5)
@@ -133,12 +133,11 @@ def test_a_flood_of_refusals_does_not_cost_other_requests_their_place(flood_s):
     assert loop.lag.busy == 1 and not loop.held
 
 
-def test_a_flood_that_stalls_the_loop_stops_admission_all_the_same():
-    loop = Loop()
-    loop.offer(streams=200, seconds=5)
-    loop.flood_s = 0.2
-    loop.offer(streams=200, seconds=5)
-    assert loop.held
+def test_a_flood_is_no_excuse_once_streams_are_most_of_the_work():
+    loop = Loop(queue_timeout_s=0.4)
+    loop.flood_s = 0.003
+    loop.offer(streams=1500, seconds=8)
+    assert len(loop.streams) < 1.4 * FULL_STREAMS
 
 
 @pytest.mark.parametrize("worked_s", [0.0, 3.0], ids=["stopped", "collecting"])
