@@ -10,7 +10,7 @@ from random import Random
 from admission.backend import Backend
 from admission.request import Request
 
-# No more backends than this are looked at for one event. The best of so many is as good as any.
+# So many backends are taken at a time from a longer list. The best of so many is as good as any.
 FEW = 16
 
 

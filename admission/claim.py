@@ -13,6 +13,7 @@ from admission.route import RouteState
 
 if TYPE_CHECKING:
     from admission.backend import Backend
+    from admission.demand import RouteDemand
 
 # A share is normally earned before it is spent. A request that has used up this part of its
 # patience may spend it first, however large, and leave the debt.
@@ -44,6 +45,7 @@ class Job:
     lengths: OutputLengths  # its route's
     payer: str | None  # whose share of GPU time it is served from
     quota: Quota | None = None
+    demand: "RouteDemand | None" = None  # where its arrival was counted, though it may move on
     cached_tokens: int = 0  # on the backend that has most
     prefill_tokens: float = 0.0  # what is left to compute there
     cost_s: float = 0.0  # its GPU time on a typical backend

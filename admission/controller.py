@@ -353,7 +353,7 @@ class Controller:
         if backend.leaving:
             self._roster.drop_if_gone(backend)
         else:
-            self.pools[backend.pool].look_first = backend
+            self.pools[backend.pool].look_first = [backend]
 
     def _end(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
         ticket.outcome, ticket.ended_at = outcome, now

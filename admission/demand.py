@@ -79,6 +79,7 @@ class PoolDemand:
         if demand is None:
             demand = self.routes[job.route.name] = RouteDemand(now)
         demand.arrived(job, now)
+        job.demand = demand
 
     def replicas(self, now: float) -> float:
         """Of this gateway's own traffic."""

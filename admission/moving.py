@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from operator import attrgetter
 from random import Random
 
 from admission import placement
@@ -38,16 +39,15 @@ class Mover:
         self._shed = shed
 
     def empty_queues(self) -> None:
-        """Everyone who waits is to be routed again, background work last."""
-        jobs = [*self.unrouted, *self._waiting.clear(), *self._intake.arrivals]
+        """Everyone who waits is to be routed again: oldest first, and background work last."""
+        jobs = [*self._waiting.clear(), *self.unrouted, *self._intake.arrivals]
         self._intake.arrivals.clear()
-        self.unrouted = deque(sorted(jobs, key=lambda job: job.route.background))
+        jobs.sort(key=attrgetter("route.background", "ticket.arrived_at"))
+        self.unrouted = deque(jobs)
 
     def move_some(self, now: float) -> None:
         """There is more to do while anyone is `unrouted` or the roster is `shifted`."""
-        arrivals = self._intake.arrivals
-        most_arrivals = len(arrivals) + _MOVED_AT_ONCE
-        while self.unrouted and len(arrivals) < most_arrivals:
+        for _ in range(min(len(self.unrouted), _MOVED_AT_ONCE)):
             if (job := self.unrouted.popleft()).ticket.waiting:
                 self._reroute(job, now)
         if self._roster.shifted:
@@ -72,14 +72,15 @@ class Mover:
             self._shed(old, job, now)
             return
         job.quota, job.charged_tokens, job.waited = old.quota, old.charged_tokens, old.waited
+        job.demand = old.demand
         old.state.waiting -= 1
         job.state.waiting += 1
         self._jobs[ticket] = job
         if ticket.attempts and old.needs.model == job.needs.model:  # a retry keeps its course
             ticket.deadline = max(ticket.deadline, deadline)
-            self.send(
-                job, (old.pool if old.pool in self._roster.pools else job.pool, old.needs), now
-            )
+            job.pool = old.pool if old.pool in self._roster.pools else job.pool
+            job.needs = old.needs
+            self.send(job, self._refuge(job) or (job.pool, job.needs), now)
         else:
             self._intake.arrivals.append(job)
 
@@ -89,15 +90,16 @@ class Mover:
         for job in self._waiting.jobs:
             key = job.route.name, job.pool, job.needs
             if key not in refuges:
-                served = self._roster.has_backend(job, job.needs)
-                refuges[key] = None if served else self._refuge(job)
+                refuges[key] = self._refuge(job)
             if refuge := refuges[key]:
                 yield job, refuge
             elif job.home is not None and not job.home.usable:
                 yield job, (job.pool, job.needs)
 
     def _refuge(self, job: Job) -> Destination | None:
-        """The first of its route's pools that has a backend, with a shorter context if need be."""
+        """If it has no backend: the first of its route's pools with one, shorter if need be."""
+        if self._roster.has_backend(job, job.needs):
+            return None
         weights = job.route.pools
         needs = job.needs._replace(min_context=0)
         for name in job.pool, *sorted(weights, key=lambda name: -weights[name]):

@@ -3,7 +3,7 @@
 import math
 
 from admission.backend import Backend
-from admission.candidates import Candidates, including
+from admission.candidates import Candidates
 from admission.claim import Job, Needs
 from admission.decay import Rate
 from admission.demand import PoolDemand
@@ -28,7 +28,7 @@ class PoolState:
         self.flow = Flow(self, now)
         self.bound: Bound | None = None  # what last stopped the whole queue
         self.held_back = {gate: Rate(10.0, now) for gate in Gate}
-        self.look_first: Backend | None = None  # in the next round, if that cannot look at all
+        self.look_first: list[Backend] = []  # in the next round, if that cannot look at all
         self.refresh()
 
     def refresh(self) -> None:
@@ -90,22 +90,29 @@ class PoolState:
                 return needs
         return classes[-1]
 
+    def expect(self, needs: Needs) -> None:
+        """If only some backends will do for a waiting request, the next round looks at those."""
+        if self.whole.many and len((candidates := self.candidates(needs)).all) < len(self.usable):
+            self.look_first = candidates.in_turn()
+
     def for_round(self) -> list[Backend]:
         """The backends that one round of dispatch looks at."""
-        first, self.look_first = self.look_first, None
+        if not self.whole.many:
+            return self.usable
+        if not self.look_first and (queues := self.queue.in_the_way(background=True)):
+            self.expect(next(iter(queues[0].jobs)).needs)
         backends = self.whole.in_turn()
-        if self.whole.many and first is not None and first.usable and first.pool == self.name:
-            return including(backends, first)
-        return backends
+        first, self.look_first = self.look_first, []
+        first = [b for b in first if b.usable and b.pool == self.name and b not in backends]
+        return first + backends
 
     def note_end(self, job: Job, outcome: Outcome, output_tokens: float, now: float) -> None:
         """Of a request that ran."""
         self.flow.finished.add(job.cost_s, now)
-        if demand := self.demand.routes.get(job.route.name):
-            if outcome is Outcome.COMPLETED:
-                demand.completed(output_tokens)
-            elif outcome is Outcome.REJECTED:
-                demand.rejected(job, now)
+        if outcome is Outcome.COMPLETED and (demand := self.demand.routes.get(job.route.name)):
+            demand.completed(output_tokens)
+        elif outcome is Outcome.REJECTED and job.demand is not None:
+            job.demand.rejected(job, now)
 
     def stopped_by(self, bound: Bound) -> None:
         """Nobody can start, so this is what holds every route back."""

@@ -35,8 +35,10 @@ class WaitingRoom:
         self.body_bytes += job.ticket.request.body_bytes
         if job.quota is not None:
             self._tenants[job.quota] = self._tenants.get(job.quota, 0) + 1
-        if job.home is not None:
-            pool.look_first = job.home
+        if job.home is None:
+            pool.expect(job.needs)
+        else:
+            self._pools[job.home.pool].look_first = [job.home]  # which may be a lender's
         self._set_timer(job)
 
     def leave(self, job: Job, now: float) -> None:
@@ -51,7 +53,7 @@ class WaitingRoom:
                     del self._tenants[job.quota]
 
     def clear(self) -> list[Job]:
-        """Take out everyone at once, for good. Returns them, oldest first."""
+        """Take out everyone at once, for good. Returns them in the order they entered."""
         jobs = list(self.jobs)
         self.jobs, self.body_bytes, self._tenants, self._timers = {}, 0, {}, Heap()
         for pool in self._pools.values():

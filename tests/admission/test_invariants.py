@@ -2,11 +2,18 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
-from admission import gates, record, reporting
+from admission import candidates, dispatch, gates, moving, record, reporting
 from admission.policy import Bounds, Match, Order, Slo, Tenant
 from admission.request import Outcome, Request, Usage
 from admission.signals import EngineLoad
@@ -168,6 +175,22 @@ class Gateway(RuleBasedStateMachine):
         for backend in self.ledgers:
             assert backend.sequences == sum(t.request.sequences for t in self.on(backend))
 
+    @invariant()
+    def what_is_kept_by_hand_matches_the_claims(self):
+        for backend in self.ledgers:
+            claims = backend.claims.values()
+            decoding = [claim for claim in claims if claim.first_step is not None]
+            assert backend.decoding == sum(claim.sequences for claim in decoding)
+            assert backend.own_tpot_s == min((c.tpot_s for c in claims if c.tpot_s), default=None)
+            generated = sum(c.sequences * (backend.steps - c.first_step) for c in decoding)
+            generated = min(max(generated, 0), sum(c.sequences * c.max_tokens for c in decoding))
+            for kept, held in (backend.kv_tokens, claims), (backend.decoding_kv_tokens, decoding):
+                context = sum(claim.sequences * claim.context_tokens for claim in held)
+                assert kept == pytest.approx(context + generated, abs=1e-3)
+            assert backend.foreign_sequences == backend.evidence.correction.foreign_sequences
+        for state in self.controller.pools.values():
+            assert state.usable == [backend for backend in state.backends if backend.usable]
+
     def teardown(self):
         now = self.driver.now
         reporting.notices(self.controller, now)
@@ -175,6 +198,7 @@ class Gateway(RuleBasedStateMachine):
         for ticket in self.live():
             self.controller.finish(ticket, Outcome.CANCELLED, now)
         self.driver.dispatch()
+        self.driver.wait(0)
         assert self.ends == Counter(self.tickets)
         assert all(record.describe(ticket).endswith(".") for ticket in self.tickets)
         for backend in self.ledgers:
@@ -202,3 +226,19 @@ TestAnyOrderOfEvents.settings = settings(
     phases=[Phase.generate],  # shrinking a run of this length takes minutes
     suppress_health_check=list(HealthCheck),
 )
+
+
+def test_any_order_of_events_when_pools_are_sampled_and_queues_move_in_slices(monkeypatch):
+    monkeypatch.setattr(candidates, "FEW", 1)
+    monkeypatch.setattr(dispatch, "FEW", 1)
+    monkeypatch.setattr(moving, "_MOVED_AT_ONCE", 2)
+
+    class Sliced(Gateway):
+        @rule()
+        def dispatch(self):
+            """Until the last slice, the queue may be over its bound."""
+            self.driver.dispatch()
+
+    run_state_machine_as_test(
+        Sliced, settings=settings(TestAnyOrderOfEvents.settings, max_examples=60)
+    )

@@ -200,3 +200,17 @@ def test_a_request_whose_backends_were_lost_does_not_blame_a_gate():
 def test_times_are_never_written_with_an_exponent():
     assert "e+" not in record.describe_bound(Bound(Gate.GATEWAY, 0.9997, 0.1))
     assert "e-" not in record.describe_bound(Bound(Gate.GATEWAY, 1e-9, 0.1))
+
+
+def test_a_waiting_retry_follows_its_route_when_a_reload_takes_its_backends_away():
+    pools = [pool(slots=1), pool("new", slots=1)]
+    driver = Driver(policy(pools), {"main/0": info(), "main/1": info(), "new/0": info()})
+    failed, other = driver.run(), driver.run()
+    assert driver.controller.retry(failed, driver.now)
+    driver.dispatch()
+    assert failed.waiting
+    driver.controller.set_policy(policy(pools, [route(pool="new")]), driver.now)
+    driver.controller.remove_backend(other.lease.backend, driver.now)
+    driver.dispatch()
+    driver.wait(1)
+    assert failed.lease and failed.lease.backend.name == "new/0"

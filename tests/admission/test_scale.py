@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from admission import gates, placement, reporting
-from admission.policy import Tenant
+from admission.policy import Match, Tenant
 from admission.request import Outcome
 from admission.turns import Turns
 from tests.admission.driver import Driver, info, policy, pool, route
@@ -140,3 +140,92 @@ def test_a_huge_request_that_the_backend_rejects_calls_for_no_replicas():
         driver.wait(1)
         demands.append(reporting.pool_statuses(driver.controller, driver.now)[0].demand_replicas)
     assert demands[1] == pytest.approx(demands[0], rel=0.01)
+
+
+@pytest.mark.parametrize("max_wait_s", [0.0, None])
+def test_a_rare_models_idle_backend_is_found_at_once_while_others_wait(max_wait_s):
+    driver = fleet(100, slots=1)
+    driver.add("main/rare", info(models=["rare"]))
+    for _ in range(110):
+        driver.run(model="m")
+    driver.wait(1)
+    for _ in range(10):
+        ticket = driver.run(model="rare", max_wait_s=max_wait_s)
+        assert ticket.lease
+        driver.finish(ticket)
+
+
+def test_a_conversation_finds_the_backend_that_it_borrowed_in_a_large_pool():
+    driver = Driver(
+        policy([pool(slots=1), pool("lender")], [route(borrow=("lender",))]),
+        {"main/0": info()} | {f"lender/{n}": info() for n in range(100)},
+    )
+    driver.run()
+    homes = set()
+    for turn in range(1, 6):
+        blocks = 16 * turn
+        ticket = driver.run(256 * blocks, prefix=tuple(range(blocks)), prefix_tokens=256 * blocks)
+        assert ticket.lease
+        homes.add(ticket.lease.backend)
+        driver.wait(1)
+        driver.finish(ticket)
+        driver.finish(driver.run())  # so that its own is not the backend last freed
+    assert len(homes) == 1
+
+
+def test_a_second_reload_between_slices_keeps_the_oldest_first():
+    driver = fleet(1, slots=1)
+    tickets = []
+    for _ in range(120):
+        tickets.append(driver.run())
+        driver.wait(0.001)
+    for name in "second", "third":
+        driver.controller.set_policy(policy([pool(slots=1)], [route(name)]), driver.now)
+        driver.dispatch()
+    driver.finish(tickets[0])
+    assert tickets[1].lease
+    (status,) = reporting.route_statuses(driver.controller, driver.now)
+    assert status.oldest_wait_s == driver.now - tickets[2].arrived_at
+
+
+def test_a_reload_that_leaves_a_long_queue_no_route_ends_it_in_slices():
+    driver = fleet(1, slots=1)
+    tickets = [driver.run() for _ in range(200)]
+    narrow = route(match=Match(paths=frozenset({"/other"})))
+    driver.controller.set_policy(policy([pool(slots=1)], [narrow]), driver.now)
+    driver.dispatch()
+    assert 0 < sum(ticket.outcome is not None for ticket in tickets) <= 50
+    driver.wait(0)
+    assert {ticket.outcome for ticket in tickets[1:]} == {Outcome.NO_ROUTE}
+
+
+def test_a_request_rejected_after_it_moved_hides_no_demand_in_the_pool_that_it_moved_to():
+    demands = []
+    for rejected in False, True:
+        routes = [replace(route(), pools={"main": 1, "standby": 0})]
+        driver = Driver(
+            policy([pool(), pool("standby")], routes), {"main/0": info(), "standby/0": info()}
+        )
+        huge = driver.send(sequences=1_000_000) if rejected else None
+        driver.controller.set_available(driver.backend(), False, driver.now)
+        driver.finish(driver.run())
+        if huge:
+            assert driver.controller.retry(huge, driver.now)
+            driver.dispatch()
+            driver.finish(huge, Outcome.REJECTED, output_tokens=0)
+        driver.wait(1)
+        statuses = reporting.pool_statuses(driver.controller, driver.now)
+        demands.append([status.demand_replicas for status in statuses])
+    assert demands[1] == pytest.approx(demands[0], rel=0.01, abs=1e-9)
+
+
+def test_a_burst_for_a_rare_model_starts_as_fast_in_a_large_idle_pool_as_in_a_small_one():
+    waits_s = []
+    for size in 3, 400:
+        driver = fleet(size)
+        driver.add("main/rare", info(models=["rare"]))
+        tickets = [driver.send(2000, 1000, model="rare", streaming=False) for _ in range(30)]
+        driver.wait(5)
+        assert all(ticket.lease for ticket in tickets)
+        waits_s.append(max(ticket.queue_s for ticket in tickets))
+    assert waits_s[1] == pytest.approx(waits_s[0], rel=0.05)
