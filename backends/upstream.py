@@ -130,7 +130,8 @@ class Upstream:
         finally:
             call.cancel()
         if isinstance(result, UpstreamError):
-            raise result
+            # A copy: this frame refers to the original, so the two would keep the body alive.
+            raise UpstreamError(result.fault, str(result)) from result.__cause__
         return result
 
     def close(self) -> None:
@@ -158,7 +159,7 @@ class Upstream:
         except (OSError, UnicodeError) as error:
             cause = str(error) or f"no answer in {self._connect_timeout_s:g} s"
             failure = UpstreamError(Fault.CONNECT, f"cannot connect: {cause}")
-            failure.__cause__ = error
+            failure.__cause__ = error.with_traceback(None)  # which would hold this frame's body
             call.connecting = None
             receiver.on_failure(failure)
         else:

@@ -1,6 +1,6 @@
 """What one gateway process does when it is offered more tokens a second than it can carry.
 
-    python -m benchmarks.overload [--offered 120000] [--seconds 25] [--cpu-limit 0.5]
+    python -m benchmarks.overload [--offered 100000] [--seconds 20] [--cpu-limit 0.5]
 
 A real `weir serve` fronts synthetic backends that are never the limit. Streams arrive at random: at
 a light rate, then at the offered rate, then lightly again. It runs twice, the second time in
@@ -193,8 +193,8 @@ async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--offered", type=float, default=120_000, help="tokens a second")
-    parser.add_argument("--seconds", type=float, default=25)
+    parser.add_argument("--offered", type=float, default=100_000, help="tokens a second")
+    parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--queue-timeout", default=f"{TTFT_S}s")
     parser.add_argument("--cpu-limit", type=float, default=1, help="cores, by stopping the gateway")
     parser.add_argument("--modes", nargs="+", default=["enforce", "observe"])

@@ -58,9 +58,9 @@ EXPECTED = {
 class Reading(NamedTuple):
     minute: float
     requests: int  # that have ended so far
-    memory_mb: float  # with the children's, as is `files`
+    memory_mb: float
     children_mb: float
-    files: int
+    files: int  # with the children's
     held: int  # requests and slots that the gateway still counts
     cores: float  # since the start
 
@@ -97,11 +97,12 @@ class Soak:
         held += sum(backend["slots_used"] for backend in status["backends"])
         held += sum(backend.running for backend in self._backends)
         elapsed_s = time.monotonic() - self._started_at
+        children_mb = sum(resident_mb(child) for child in family(weir.pid)[1:])
         return Reading(
             minute=elapsed_s / 60,
             requests=self.outcomes.total(),
-            memory_mb=resident_mb(weir.pid),
-            children_mb=sum(resident_mb(child) for child in family(weir.pid)[1:]),
+            memory_mb=resident_mb(weir.pid) - children_mb,
+            children_mb=children_mb,
             files=open_files(weir.pid),
             held=held,
             cores=cpu_s(weir.pid) / elapsed_s,
@@ -142,6 +143,10 @@ def faults(readings: list[Reading], outcomes: Counter[str], log: str) -> Iterato
     growth = median(r.memory_mb for r in last) / median(r.memory_mb for r in middle) - 1
     if growth > MOST_MEMORY_GROWTH:
         yield f"Memory grew by {growth:.1%} from the middle third to the last."
+    # A child's memory swings with the last body that it read, so its peaks are compared.
+    growth = max(r.children_mb for r in last) / max(r.children_mb for r in readings[:-third]) - 1
+    if growth > MOST_MEMORY_GROWTH:
+        yield f"The children's peak memory grew by {growth:.1%} in the last third."
     more_files = median(r.files for r in last) - median(r.files for r in readings[:third])
     if more_files > MOST_FILES_GROWTH:
         yield f"{more_files:.0f} more files were open in the last third than in the first."
@@ -158,7 +163,7 @@ def row(reading: Reading) -> dict[str, str]:
         "Minute": f"{reading.minute:.1f}",
         "Requests": f"{reading.requests:,}",
         "Memory": f"{reading.memory_mb:.1f} MB",
-        "Children's part": f"{reading.children_mb:.1f} MB",
+        "Its children's": f"{reading.children_mb:.1f} MB",
         "Open files": str(reading.files),
         "Still held": str(reading.held),
         "Cores": f"{reading.cores:.2f}",
@@ -188,8 +193,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=30, help="of traffic, rests aside")
     parser.add_argument("--rate", type=float, default=60, help="requests a second")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="at least 3")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     options = parser.parse_args()
+    if options.rounds < 3:
+        parser.error("--rounds must be at least 3, to compare thirds")
     raise_open_file_limit()
     if found := uvloop.run(soak(options)):
         raise SystemExit("\n".join(["", *found]))

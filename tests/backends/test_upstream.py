@@ -1,5 +1,9 @@
 import asyncio
+import contextlib
+import gc
+import socket
 import ssl
+import sys
 
 import pytest
 import trustme
@@ -135,3 +139,17 @@ async def test_https_checks_the_certificate_against_the_server_name():
     assert await fault_of(Upstream(backend.url, server_name="vllm.test")) is Fault.CONNECT
     named.close()
     backend.close()
+
+
+async def test_a_failed_connection_lets_go_of_the_body_without_waiting_for_the_collector(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    body = bytes(2**20)
+    holders = sys.getrefcount(body)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        upstream = Upstream(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with contextlib.suppress(UpstreamError):
+            await upstream.fetch("POST", "/tokenize", body)
+    await asyncio.sleep(0)
+    assert sys.getrefcount(body) == holders
