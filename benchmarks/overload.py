@@ -72,7 +72,7 @@ class Results:
 
 class Clients:
     def __init__(self, weir: Weir, requests: asyncio.TaskGroup) -> None:
-        self._gateway = Upstream(weir.url)
+        self._gateway = Upstream(weir.url, connect_timeout_s=60)
         self._requests = requests
         self._random = random.Random(0)
 
@@ -117,14 +117,17 @@ async def throttle(weir: Weir, cores: float) -> None:
 def metering(weir: Weir, backends: list[Backend], figures: dict[str, str]) -> Iterator[None]:
     def counters() -> tuple[float, ...]:
         tokens = sum(backend.tokens_total for backend in backends)
-        return time.monotonic(), tokens, cpu_s(weir.pid), time.process_time()
+        steps = mean(backend.steps_total for backend in backends)
+        return time.monotonic(), tokens, steps, cpu_s(weir.pid), time.process_time()
 
     before = counters()
     yield
-    seconds, tokens, gateway_s, own_s = np.subtract(counters(), before)
+    seconds, tokens, steps, gateway_s, own_s = np.subtract(counters(), before)
     figures["Tokens/s carried"] = f"{tokens / seconds:,.0f}"
     figures["Streams open at the end"] = f"{sum(backend.running for backend in backends):,}"
     figures["Cores: gateway, load source"] = f"{gateway_s / seconds:.2f}, {own_s / seconds:.2f}"
+    # Longer than STEP_S only when this process has itself run out of CPU.
+    figures["The backends' true step"] = f"{seconds / steps * 1000:.1f} ms"
 
 
 def learned(status: Any) -> tuple[float, float]:

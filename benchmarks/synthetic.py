@@ -83,7 +83,7 @@ class Backend:
         self.url = ""
         self.stepping = True
         self.tokens_total = 0
-        self._steps_total = 0
+        self.steps_total = 0
         self._answers: dict[Exchange, _Answer] = {}
         self._connections: set[Connection] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -135,7 +135,7 @@ class Backend:
             b"num_requests_running": self.running,
             b"num_requests_waiting": 0,
             b"generation_tokens_total": self.tokens_total,
-            b"iteration_tokens_total_count": self._steps_total,
+            b"iteration_tokens_total_count": self.steps_total,
         }
         lines = [b'vllm:%b{engine="0"} %d\n' % pair for pair in values.items()]
         return b"".join(lines) + _HISTOGRAMS
@@ -151,7 +151,7 @@ class Backend:
             self._step_at = time.monotonic() + STOPPED_POLL_S
             self._schedule_step()
             return
-        self._steps_total += 1
+        self.steps_total += 1
         self.tokens_total += len(self._answers)
         for exchange, answer in list(self._answers.items()):
             answer.tokens += 1
