@@ -122,7 +122,8 @@ def _pool(status: Status, pool: PoolView) -> Iterator[Finding]:
         yield _pool_is_out(pool, backends)
     elif symptoms := _losses(status, pool, routes) or _waits(pool, routes):
         worst_share = max(_shed_share(pool.traffic), _missed_share(pool.traffic))
-        cause = _cause(pool, routes, serving)
+        # A starved loop closes other gates too, since late tokens look like a slow backend's.
+        cause = _CAUSES[Gate.GATEWAY] if _is_out_of_cpu(status) else _cause(pool, routes, serving)
         advice = _advice(cause, lacking, pool, routes)
         if (cause is None or cause.replicas_help) and _lag_spoils_tpot(status, routes):
             advice += " But first rule out the gateway's own lag."
@@ -263,9 +264,13 @@ def _client_errors(traffic: Traffic) -> Iterator[Finding]:
         yield Finding(Severity.WARNING, summary, "Recent decisions give the reason for each.")
 
 
+def _is_out_of_cpu(status: Status) -> bool:
+    return any(notice.kind is NoticeKind.GATEWAY_LAG for notice in status.notices)
+
+
 def _lag(status: Status) -> Iterator[Finding]:
     """What comes short of the gateway gate's notice. Lag alone can still spoil a tight TPOT."""
-    if any(notice.kind is NoticeKind.GATEWAY_LAG for notice in status.notices):
+    if _is_out_of_cpu(status):
         return
     if status.loop_busy >= NOTABLE_LOOP_BUSY:
         summary = f"The gateway's event loop is {_percent(status.loop_busy)} busy."

@@ -5,6 +5,7 @@ import pytest
 
 from admission.policy import Mode, Slo
 from admission.request import Gate, Outcome
+from admission.status import Notice, NoticeKind
 from backends.cluster.status import ClusterStatus
 from backends.health import HealthState
 from gateway.telemetry.diagnosis import diagnose
@@ -95,6 +96,13 @@ def test_an_overload_names_the_pool_the_gate_and_the_replicas_lacking(gate, caus
 def test_replicas_are_not_advised_where_they_would_not_help(gate):
     _, text = headline(traffic(completed=60, overloaded=40), gate, wanted=5)
     assert "shedding" in text
+    assert "replica" not in text
+
+
+def test_a_gateway_that_is_out_of_cpu_is_the_cause_whichever_gate_holds_most():
+    notices = [Notice(NoticeKind.GATEWAY_LAG, "gateway", "It has run out of CPU.")]
+    _, text = headline(traffic(completed=60, overloaded=40), Gate.PACING, wanted=5, notices=notices)
+    assert "bound by the gateway's own CPU" in text
     assert "replica" not in text
 
 
