@@ -60,7 +60,9 @@ async def test_a_rolling_restart_with_drains_fails_nothing(
     vllms, weir, http, cleanup, tmp_path, report
 ):
     async def drain(*arguments):
-        command = Program([WEIR, "drain", *arguments, "--admin-url", weir.admin_url], tmp_path / "log")
+        command = Program(
+            [WEIR, "drain", *arguments, "--admin-url", weir.admin_url], tmp_path / "log"
+        )
         cleanup.push_async_callback(command.kill)
         await command.spawn()
         assert await command.wait() == 0, command.output()
