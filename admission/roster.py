@@ -62,6 +62,7 @@ class Roster:
     def drop_if_gone(self, backend: Backend) -> None:
         if backend.leaving and not backend.claims and self.backends.get(backend.name) is backend:
             del self.backends[backend.name]
+            backend.cache.forget()  # the ledger refers to itself, so it waits for a collection
             self._share_out_index()
 
     def describe(self, backend: Backend, info: BackendInfo) -> None:

@@ -214,3 +214,13 @@ def test_a_waiting_retry_follows_its_route_when_a_reload_takes_its_backends_away
     driver.dispatch()
     driver.wait(1)
     assert failed.lease and failed.lease.backend.name == "new/0"
+
+
+def test_a_backend_that_has_left_gives_up_its_prefixes_at_once():
+    driver = Driver(policy())
+    backend = driver.backend()
+    ticket = driver.run(1000, prefix=(1, 2, 3), prefix_tokens=900)
+    driver.controller.remove_backend(backend, driver.now)
+    assert backend.cache.blocks
+    driver.finish(ticket)
+    assert not backend.cache.blocks
