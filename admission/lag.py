@@ -31,7 +31,7 @@ _REFUSAL_TOKENS = 15
 
 # Ticks must be short beside a container's throttling period of 100 ms, or they would miss it.
 _TICK_S = 0.01
-_RESTING_TICK_S = 0.05
+_RESTING_TICK_S = 0.05  # waking a loop a hundred times a second costs 1% of a core
 # A pause of any length falls in one window, so the median of several ignores it.
 _WINDOW_S = 0.1
 _WINDOWS_JUDGED = 5
@@ -132,7 +132,10 @@ class LagGate:
             self._windows.append(self._tally.window(work))
             self._judge(self._tally.running)
             self._tally = _Tally(now, work)
-        self._tick_s = _TICK_S if self.running > _HARMLESS_REQUESTS else _RESTING_TICK_S
+        last = self._windows[-1]
+        strained = last.busy >= _BUSY_LIMIT / 2 or last.lag_s > _LAG_LIMIT_S
+        watchful = strained and self.running > _HARMLESS_REQUESTS
+        self._tick_s = _TICK_S if watchful else _RESTING_TICK_S
         self._due_at = now + self._tick_s
         return self._tick_s
 

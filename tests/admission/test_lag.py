@@ -118,6 +118,14 @@ def test_a_queue_is_not_let_in_all_at_once_when_the_loop_has_room_again():
     assert len(loop.streams) + len(loop.started) < 2 * FULL_STREAMS
 
 
+def test_a_loop_at_ease_is_seldom_woken_to_be_measured():
+    loop = Loop()
+    loop.offer(streams=100, seconds=5)
+    at_ease_s = loop.tick_s
+    loop.offer(streams=400, seconds=5)
+    assert at_ease_s >= 5 * loop.tick_s
+
+
 def test_a_loop_with_room_holds_nobody():
     loop = Loop()
     loop.offer(streams=320, seconds=8)
