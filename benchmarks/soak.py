@@ -16,6 +16,7 @@ import re
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ ROUNDS = 15
 RELOAD_EVERY_S = 10.0
 POLL_EVERY_S = 2.0
 POLLED = ("/metrics", "/api/status", "/api/decisions", "/api/policy", "/dashboard/history")
-# Of the last third of the rounds over the middle third. In the first, bounded tables fill.
+# Of the peak in the last third of the rounds, over the peak before. Peaks are compared because
+# memory swings by some megabytes with the last large bodies.
 MOST_MEMORY_GROWTH = 0.03
 MOST_FILES_GROWTH = BACKENDS  # a check of each may be in flight
 EXPECTED = {
@@ -139,14 +141,12 @@ async def started_backend() -> Backend:
 
 def faults(readings: list[Reading], outcomes: Counter[str], log: str) -> Iterator[str]:
     third = len(readings) // 3
-    middle, last = readings[-2 * third : -third], readings[-third:]
-    growth = median(r.memory_mb for r in last) / median(r.memory_mb for r in middle) - 1
-    if growth > MOST_MEMORY_GROWTH:
-        yield f"Memory grew by {growth:.1%} from the middle third to the last."
-    # A child's memory swings with the last body that it read, so its peaks are compared.
-    growth = max(r.children_mb for r in last) / max(r.children_mb for r in readings[:-third]) - 1
-    if growth > MOST_MEMORY_GROWTH:
-        yield f"The children's peak memory grew by {growth:.1%} in the last third."
+    before, last = readings[:-third], readings[-third:]
+    for whose, field in (("The gateway's", "memory_mb"), ("The children's", "children_mb")):
+        megabytes = attrgetter(field)
+        growth = max(map(megabytes, last)) / max(map(megabytes, before)) - 1
+        if growth > MOST_MEMORY_GROWTH:
+            yield f"{whose} peak memory grew by {growth:.1%} in the last third."
     more_files = median(r.files for r in last) - median(r.files for r in readings[:third])
     if more_files > MOST_FILES_GROWTH:
         yield f"{more_files:.0f} more files were open in the last third than in the first."
