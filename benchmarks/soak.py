@@ -16,7 +16,6 @@ import re
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
-from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -39,6 +38,7 @@ POLLED = ("/metrics", "/api/status", "/api/decisions", "/api/policy", "/dashboar
 # Of the peak in the last third of the rounds, over the peak before. Peaks are compared because
 # memory swings by some megabytes with the last large bodies.
 MOST_MEMORY_GROWTH = 0.03
+MOST_CHILDREN_GROWTH = 0.15  # they read those bodies, and swing by 13% from round to round
 MOST_FILES_GROWTH = BACKENDS  # a check of each may be in flight
 EXPECTED = {
     Outcome.COMPLETED,
@@ -142,11 +142,12 @@ async def started_backend() -> Backend:
 def faults(readings: list[Reading], outcomes: Counter[str], log: str) -> Iterator[str]:
     third = len(readings) // 3
     before, last = readings[:-third], readings[-third:]
-    for whose, field in (("The gateway's", "memory_mb"), ("The children's", "children_mb")):
-        megabytes = attrgetter(field)
-        growth = max(map(megabytes, last)) / max(map(megabytes, before)) - 1
-        if growth > MOST_MEMORY_GROWTH:
-            yield f"{whose} peak memory grew by {growth:.1%} in the last third."
+    growth = max(r.memory_mb for r in last) / max(r.memory_mb for r in before) - 1
+    if growth > MOST_MEMORY_GROWTH:
+        yield f"The gateway's peak memory grew by {growth:.1%} in the last third."
+    growth = max(r.children_mb for r in last) / max(r.children_mb for r in before) - 1
+    if growth > MOST_CHILDREN_GROWTH:
+        yield f"The children's peak memory grew by {growth:.1%} in the last third."
     more_files = median(r.files for r in last) - median(r.files for r in readings[:third])
     if more_files > MOST_FILES_GROWTH:
         yield f"{more_files:.0f} more files were open in the last third than in the first."
