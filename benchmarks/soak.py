@@ -35,9 +35,9 @@ ROUNDS = 15
 RELOAD_EVERY_S = 10.0
 POLL_EVERY_S = 2.0
 POLLED = ("/metrics", "/api/status", "/api/decisions", "/api/policy", "/dashboard/history")
-# Of the peak in the last third of the rounds, over the peak before. Peaks are compared because
-# memory swings by some megabytes with the last large bodies.
-MOST_MEMORY_GROWTH = 0.03
+# Of the peak in the last third of the rounds, over that in the first. Peaks are compared
+# because memory swings by some megabytes with the last large bodies.
+MOST_MEMORY_GROWTH = 0.05
 MOST_CHILDREN_GROWTH = 0.15  # they read those bodies, and swing by 13% from round to round
 MOST_FILES_GROWTH = BACKENDS  # a check of each may be in flight
 EXPECTED = {
@@ -141,14 +141,14 @@ async def started_backend() -> Backend:
 
 def faults(readings: list[Reading], outcomes: Counter[str], log: str) -> Iterator[str]:
     third = len(readings) // 3
-    before, last = readings[:-third], readings[-third:]
-    growth = max(r.memory_mb for r in last) / max(r.memory_mb for r in before) - 1
+    first, last = readings[:third], readings[-third:]
+    growth = max(r.memory_mb for r in last) / max(r.memory_mb for r in first) - 1
     if growth > MOST_MEMORY_GROWTH:
-        yield f"The gateway's peak memory grew by {growth:.1%} in the last third."
-    growth = max(r.children_mb for r in last) / max(r.children_mb for r in before) - 1
+        yield f"The gateway's peak memory grew by {growth:.1%} since the first third."
+    growth = max(r.children_mb for r in last) / max(r.children_mb for r in first) - 1
     if growth > MOST_CHILDREN_GROWTH:
-        yield f"The children's peak memory grew by {growth:.1%} in the last third."
-    more_files = median(r.files for r in last) - median(r.files for r in readings[:third])
+        yield f"The children's peak memory grew by {growth:.1%} since the first third."
+    more_files = median(r.files for r in last) - median(r.files for r in first)
     if more_files > MOST_FILES_GROWTH:
         yield f"{more_files:.0f} more files were open in the last third than in the first."
     if held := max(reading.held for reading in readings):
