@@ -30,7 +30,7 @@ def timed(*times, header="time"):
         PLAIN,
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         PLAIN.replace(",", "\t").encode("utf-16"),
-        gzip.compress(PLAIN.encode()),
+        gzip.compress(PLAIN.encode(), mtime=0),
         "Prompt and output sizes, May\n\n" + PLAIN.replace("\n", "\n,,\n"),
         "sep=;\nTime;Input Tokens;Output Tokens\n10;4.808;10\n10,5;374;44\n12,25;1 200;1\n",
         'Output,Prompt,Time (ms)\n10.0,"4,808",0\n1,1200,2250\n44,374,500\n',
@@ -65,7 +65,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, content):
         (timed(1, "2024-01-01", 2), r"trace:3: .* is a date, but the first was an offset"),
         ('{"isl": 1, "osl": 1}\n\n{"isl": 1, "osl"\n', r"trace:3: not valid JSON"),
         ("[" * 9 + '{"a":' * 100_000, r"trace:1: not valid JSON"),
-        (gzip.compress(PLAIN.encode())[:-9], "damaged or cut short"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "damaged or cut short"),
         # A pattern that backtracked took minutes over each of these.
         (PLAIN.replace("10.5", "3" * 100_000 + "x"), r"trace:3: cannot read the time"),
         (PLAIN.replace("374", "3" * 100_000 + "x"), r"trace:3: the prompt length"),
