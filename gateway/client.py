@@ -10,6 +10,7 @@ from backends.upstream import Headers
 if TYPE_CHECKING:
     from gateway.connection import ClientConnection
 
+CLIENT_LEFT = 499  # nginx's status for the log; it is never sent
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
 }
@@ -95,6 +96,8 @@ class Client:
             timer.cancel()
 
     def _expects_continue(self) -> bool:
+        if self.is_http_1_0:  # it would take the 100 for its reply
+            return False
         return dict(self.headers).get(b"expect", b"").lower() == b"100-continue"
 
     def _wake(self) -> None:

@@ -5,6 +5,7 @@ on idleness, and on clients that stop reading.
 """
 
 import asyncio
+import inspect
 import math
 import time
 from typing import TYPE_CHECKING, cast
@@ -17,7 +18,7 @@ from backends.apis import Dialect
 from backends.errors import Refusal, error_body
 from backends.upstream import Headers
 from capacity.units import format_duration
-from gateway.client import Client
+from gateway.client import CLIENT_LEFT, Client
 from gateway.dispatcher import TIMER_RESOLUTION_S
 from gateway.headers import json_headers
 
@@ -47,6 +48,7 @@ class ClientConnection(asyncio.Protocol):
         self._in_head = False
         self._framing_bytes = 0  # read since the parser last gave us a head or some body
         self._discarding = False
+        self._closing_on_reply = False
         self._reading_paused = False
         self._read_by = math.inf
         self._read_timer: asyncio.TimerHandle | None = None
@@ -56,6 +58,10 @@ class ClientConnection(asyncio.Protocol):
 
     @property
     def busy(self) -> bool:
+        # TLS does not count the bytes that it has encrypted and not sent, so only the end of the
+        # connection shows that its last reply has left.
+        if self._closing_on_reply:
+            return True
         return bool(self._answering or self._in_head or self.transport.get_write_buffer_size())
 
     # What the transport tells us.
@@ -101,12 +107,12 @@ class ClientConnection(asyncio.Protocol):
             self._answering.on_backpressure(False)
 
     def eof_received(self) -> None:
-        self._abandon()  # as vLLM does, we take a half-close to mean that the client has left
+        self._on_left()  # as vLLM does, we take a half-close to mean that the client has left
         self._watch_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.server.connections.discard(self)
-        self._abandon()
+        self._on_left()
         for timer in (self._read_timer, self._write_timer):
             if timer is not None:
                 timer.cancel()
@@ -210,6 +216,7 @@ class ClientConnection(asyncio.Protocol):
         if client.more_body:
             self._linger()
         elif not client.keep_alive or self.transport.is_closing():
+            self._closing_on_reply = True
             self._close()
         elif self._pipelined:
             self._start(self._pipelined.pop(0))
@@ -229,6 +236,17 @@ class ClientConnection(asyncio.Protocol):
         headers = json_headers() + self.server.on_refusal(refusal, self.address)
         unparsed = Client(self, "", "", b"", [])
         unparsed.reply(refusal.status, headers, error_body(Dialect.OTHER, refusal))
+
+    def _on_left(self) -> None:
+        # With TLS, a request and its close can come in one read. A task that is cancelled before
+        # its first step runs none of its code, so it cannot record itself.
+        coroutine = self.task.get_coro() if self.task else None
+        if inspect.iscoroutine(coroutine) and (
+            inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+        ):
+            left = Refusal(Outcome.CANCELLED, "The client left at once.", CLIENT_LEFT)
+            self.server.on_refusal(left, self.address)
+        self._abandon()
 
     def _abandon(self) -> None:
         if self._answering is not None and self.task is not None:

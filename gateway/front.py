@@ -1,5 +1,7 @@
 """The client port's routes. The list is exact: vLLM has others that would escape admission."""
 
+import logging
+
 from admission.request import Outcome
 from backends.apis import APIS, MODELS_PATH, OWN_PATHS, READY_PATH, Api, Dialect, listed_api
 from backends.errors import Refusal
@@ -18,6 +20,8 @@ from gateway.refusals import refusal_for
 from gateway.relay import Relay
 from gateway.responder import Responder
 from gateway.services import Services
+
+log = logging.getLogger(__name__)
 
 
 class Front:
@@ -41,6 +45,12 @@ class Front:
             responder.refuse(refusal)
             if client.path != READY_PATH:
                 self._record(refusal, request_id, client.address, client.path)
+        except Exception:  # no timeout would end a request that is left without a reply
+            log.exception("a request failed in the gateway", extra={"id": request_id})
+            fault = Refusal(Outcome.BACKEND_FAILED, "The gateway met an internal error.", 500)
+            if not client.replied:
+                responder.refuse(fault)
+            self._record(fault, request_id, client.address, client.path)
 
     def on_http_refusal(self, refusal: Refusal, address: str | None) -> Headers:
         request_id = request_id_from(None)

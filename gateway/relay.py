@@ -18,6 +18,7 @@ from backends.health import Failure
 from backends.sizing.body import Body
 from backends.sizing.errors import BadBody
 from gateway.attempt import Attempt
+from gateway.client import CLIENT_LEFT
 from gateway.endings import Ending
 from gateway.headers import for_backend, rate_limit_headers
 from gateway.refusals import refusal_for
@@ -28,7 +29,6 @@ from gateway.uploads import SMALL_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
-CLIENT_LEFT = 499  # nginx's status for the log; it is never sent
 BACKGROUND_PRIORITY = 1_000_000  # for vLLM, where lower is sooner: behind every other route
 
 
