@@ -50,6 +50,12 @@ def resident_mb(pid: int) -> float:
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
+def allocated_mb(pid: int) -> float:
+    """Of this process alone, and without mapped files, whose pages the kernel may take back."""
+    resident, from_files = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
+    return (resident - from_files) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
 def open_files(pid: int) -> int:
     """With its children."""
     count = 0

@@ -24,7 +24,7 @@ import uvloop
 from admission.request import Outcome
 from backends.upstream import IDLE_LIMIT_S
 from benchmarks.markdown import print_table
-from benchmarks.processes import Weir, cpu_s, family, open_files, resident_mb, serving
+from benchmarks.processes import Weir, allocated_mb, cpu_s, family, open_files, serving
 from benchmarks.soak_traffic import MoodyBackend, Traffic, configuration
 from benchmarks.synthetic import Backend
 from gateway.listener import raise_open_file_limit
@@ -99,11 +99,11 @@ class Soak:
         held += sum(backend["slots_used"] for backend in status["backends"])
         held += sum(backend.running for backend in self._backends)
         elapsed_s = time.monotonic() - self._started_at
-        children_mb = sum(resident_mb(child) for child in family(weir.pid)[1:])
+        children_mb = sum(allocated_mb(child) for child in family(weir.pid)[1:])
         return Reading(
             minute=elapsed_s / 60,
             requests=self.outcomes.total(),
-            memory_mb=resident_mb(weir.pid) - children_mb,
+            memory_mb=allocated_mb(weir.pid),
             children_mb=children_mb,
             files=open_files(weir.pid),
             held=held,
