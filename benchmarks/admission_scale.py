@@ -2,7 +2,7 @@
 
     python -m benchmarks.admission_scale [--sections backends queue] [--backends 10 100 1000]
 
-Only the time inside the controller is counted. With 1,000 backends it takes about ten minutes.
+Only the time inside the controller is counted. With 1,000 backends it takes about twenty minutes.
 """
 
 import argparse
@@ -24,9 +24,9 @@ from capacity.workloads import CHAT, WORKLOADS, Schedule
 MIXED = next(case for case in CASES if case.name == "mixed")
 # Requests a second for each backend. Mixed fills one at about 11, and agents at about 9.
 LOADS = {
-    "mixed, with room": ("mixed", 7.0),
-    "mixed, overloaded": ("mixed", 18.0),
-    "agents, with prefixes": ("agents", 7.0),
+    "light": ("mixed", 7.0),
+    "overloaded": ("mixed", 18.0),
+    "agents": ("agents", 7.0),
 }
 WARM_UP_S, END_S = 8.0, 14.0
 QUEUES = ((1_000, 100), (10_000, 100), (10_000, 1_000))  # waiting requests, and their tenants
@@ -92,7 +92,8 @@ def measure(scenario: Scenario, policy: Policy, reload: bool = False) -> Cost:
 
 def backends(options: argparse.Namespace) -> None:
     rows = []
-    for name, (workload, rate_rps) in LOADS.items():
+    for name in options.loads:
+        workload, rate_rps = LOADS[name]
         for count in options.backends:
             engine = replace(ENGINE, prefix_caching=workload == "agents")
             schedule = WORKLOADS[workload](rate_rps * count, END_S, 1)
@@ -156,6 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--backends", nargs="+", type=int, default=[10, 100, 1000])
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     options = parser.parse_args()
     for section in options.sections:
         SECTIONS[section](options)
