@@ -13,8 +13,6 @@ from admission.request import YIELDED, Bound, Gate, Request
 
 # What a backend has refused is remembered for this many jobs, which is more than a round tries.
 _MOST_REFUSALS = 64
-# In a large pool the next event brings other backends, so a job is refused by no more than this.
-_MOST_REFUSED_OF_MANY = 2
 # On an H100, reading this many KV tokens costs a step as much as one more sequence does.
 _KV_TOKENS_PER_SEQUENCE = 700
 # Learned speeds within this ratio count as equal, so that noise does not skew the spread.
@@ -172,7 +170,6 @@ def place(
 
     terms = _terms(job, pool, now)
     stopped: Bound | None = None
-    refused = 0
     for backend in ranked(job, backends, random, now):
         bound = gates.closed(backend, now)
         if bound is None and (refusal := backend.refusals.get(job)) and now < refusal[1]:
@@ -188,11 +185,8 @@ def place(
             if bound is None:
                 return backend, claim
             _remember_refusal(claim, backend, bound, now)
-            refused += bound.gate is not Gate.TTFT
         if stopped is None or stopped.gate is Gate.TTFT:
             stopped = bound
-        if refused == _MOST_REFUSED_OF_MANY and pool.whole.many:
-            break
     return stopped or YIELDED
 
 

@@ -229,15 +229,3 @@ def test_a_burst_for_a_rare_model_starts_as_fast_in_a_large_idle_pool_as_in_a_sm
         assert all(ticket.lease for ticket in tickets)
         waits_s.append(max(ticket.queue_s for ticket in tickets))
     assert waits_s[1] == pytest.approx(waits_s[0], rel=0.05)
-
-
-def test_in_a_large_pool_a_blocked_request_is_projected_on_few_backends_at_a_time(count_calls):
-    driver = Driver(policy(), {f"main/{n}": info(kv=20_000) for n in range(40)})
-    for _ in range(40):
-        driver.run(15_000)
-        driver.wait(0.1)
-    assert len(driver.running) == 40 and driver.send(10_000).waiting
-    judged = count_calls(gates, "refusal")
-    driver.now += 1
-    driver.dispatch()
-    assert len(judged) == 2
