@@ -2,6 +2,8 @@
 
 `/health_generate` is answered by the engine's own loop, in order with its outputs, and only until
 it starts to shut down. So a 200 shows that what ended before it ended by itself.
+The check delays a response's last event by up to a step. The last response to end in a graceful
+shutdown looks like an aborted one, as no tokens follow it.
 """
 
 import asyncio

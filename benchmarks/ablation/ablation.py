@@ -2,7 +2,8 @@
 
     python -m benchmarks ablation --traces DIR
 
-Each is compared with admission as it is, on every run of the suite. docs/theory.md has the results.
+Each is compared with admission as it is, on every run of the suite.
+A run has one seed and can move by about 5% by chance, so only larger changes tell a rule's worth.
 """
 
 import argparse

@@ -39,7 +39,7 @@ class Store(NamedTuple):
 
 
 class Member:
-    """What `backends.cluster.member` does, on the virtual clock."""
+    """What `gateway.cluster.member` does, on the virtual clock."""
 
     def __init__(self, simulation: Simulation, policy: Policy, number: int, store: Store) -> None:
         self.weir = Weir(simulation, policy, number=number)

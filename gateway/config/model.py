@@ -59,25 +59,24 @@ class PoolSection(Section):
     shorthand = "backends"
 
     backends: f.Many[f.BackendUrl] = []
-    """The replicas' base URLs. `dns+http://NAME:PORT` stands for every address of a name, and
-    `k8s+http://SERVICE.NAMESPACE` for every ready pod of a Service."""
+    """The replicas' base URLs, or `dns+http://NAME:PORT` or `k8s+http://SERVICE.NAMESPACE`."""
     max_num_seqs: f.Limit | None = None
-    """The most sequences on one engine. Left out, the engine's own limit is found out.
+    """The most sequences on one engine.
     Default: found out"""
     max_num_batched_tokens: f.Limit | None = None
-    """As given to vLLM. Left out, it is found out.
+    """As given to vLLM.
     Default: found out"""
     max_prefill_backlog_tokens: f.Limit | None = None
-    """Prompt tokens sent to a backend and not yet prefilled, past which no more are sent.
+    """The most prompt tokens that await prefill on one backend.
     Default: two steps' worth"""
     models: f.Many[f.Text] = []
-    """Overrides the models that the backends list.
+    """The models that the backends serve.
     Default: as reported"""
     max_model_len: f.Limit | None = None
-    """Overrides the context length that the backends report.
+    """The backends' context length.
     Default: as reported"""
     kv_cache_tokens: f.Limit | None = None
-    """Overrides the KV cache size that the backends report.
+    """Each backend's KV cache size.
     Default: as reported"""
     prefix_affinity: f.Flag = _POOL.prefix_affinity
     """Prefer the backend that probably has a prompt's prefix in its cache."""
@@ -100,13 +99,13 @@ class MatchSection(Section):
     max_prompt_tokens: f.Count | None = None
     """The prompt has at most this many tokens."""
     min_uncached_tokens: f.Count = 0
-    """The prompt, less its likely cached prefix, has at least this many tokens."""
+    """The uncached prompt has at least this many."""
     max_uncached_tokens: f.Count | None = None
-    """The prompt, less its likely cached prefix, has at most this many tokens."""
+    """The uncached prompt has at most this many."""
     min_total_tokens: f.Count = 0
-    """The prompt and the output that it asks for are at least this many tokens."""
+    """The prompt plus `max_tokens` is at least this many."""
     max_total_tokens: f.Count | None = None
-    """The prompt and the output that it asks for are at most this many tokens."""
+    """The prompt plus `max_tokens` is at most this many."""
     models: f.Many[f.Text] | None = None
     """The request names one of these models or aliases."""
     paths: f.Many[f.ApiPath] | None = None
@@ -162,8 +161,7 @@ class RouteSection(Section):
     priority: f.Priority = _ROUTE.priority
     """Waiting requests of a higher priority start first."""
     queue_timeout: f.Wait | None = None
-    """How long a request may wait before it is shed. At 30s, an agent's session that has had to
-    give up its room may wait four minutes.
+    """How long a request may wait. At 30s, an agent's turn may wait four minutes.
     Default: `30s`; background 6h"""
     min_share: f.Share | None = None
     """The part of its pool's GPU time that the route is sure of when others compete.
@@ -338,7 +336,7 @@ class ConfigFile(Section):
     version: f.Version = 1  # not the latest: a file that names none must keep its meaning
     """The version of this file's format."""
     listen: f.Listen = s.DEFAULT_LISTEN
-    """The address for clients. A port alone means loopback."""
+    """The address for clients."""
     admin_listen: f.Listen = s.DEFAULT_ADMIN_LISTEN
     """The address of the dashboard, `/metrics` and the admin API."""
     admin_token: f.Secret | None = None
@@ -354,7 +352,7 @@ class ConfigFile(Section):
     cors_origins: f.Many[f.Origin] = []
     """Origins whose web pages may call the client port, or `"*"` for all."""
     extra_paths: f.Many[f.ApiPath] = []
-    """More POST paths to forward. Each request to one takes a lease."""
+    """More POST paths to admit and forward."""
     sse_keep_alive: f.KeepAlive = None
     """Send a comment on a stream that has been silent this long, for proxies that would cut it.
     Default: `off`"""
