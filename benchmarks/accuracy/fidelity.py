@@ -3,7 +3,8 @@
     python -m benchmarks fidelity [--sections bench tune] [--slowdown 4]
 
 bench: `vllm bench serve` runs first, and `weir bench` then replays the times and lengths that it
-sent. tune: one small grid is searched for real and in the simulator.
+sent. tune: one small grid is searched for real and in the simulator. Both use the same step times,
+so that checks the scheduler and the search, not a GPU. The machine must be idle.
 """
 
 import argparse

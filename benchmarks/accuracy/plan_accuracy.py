@@ -4,6 +4,13 @@
 
 docs/models.md describes the two files. `--fit` derives the constants of capacity/plan/speed.py
 afresh, from the groups marked "fitted" alone, and reports with those.
+
+Capacity is estimated at each run's measured TPOT, for runs above half of their sweep's top rate.
+TPOT is estimated at the measured batch, for every run.
+
+The runs of the two small FP8 models state neither KV precision nor cache hits. With 16-bit KV and
+no cached prompt, some would need more than the GPU's data sheet allows. `--quantised-kv fp8` and
+`--quantised-cached 0.75` try that other reading.
 """
 
 import argparse

@@ -1,6 +1,14 @@
 """Goodput against every rival at its best, in the simulator. docs/simulate.md has the method.
 
 python -m benchmarks goodput --traces DIR --cache DIR [--sections table] [--cases mixed]
+
+--traces holds AzureLLMInferenceTrace_conv.csv and AzureLLMInferenceTrace_code.csv, from
+Azure/AzurePublicDataset, and mooncake_conversation_trace.jsonl, the conversation trace of
+kvcache-ai/Mooncake. Without it their rows are skipped.
+
+Each seed is compared with the rival that did best on that seed. --cache keeps those searches, and
+redoes one whose winner no longer gives the same figures. With it, later seeds start from the best
+settings of seed 1, and a rival more than 10% behind there is not searched again.
 """
 
 import argparse

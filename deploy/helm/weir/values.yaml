@@ -102,7 +102,7 @@ keda:
   pools: {}
 
 # A gateway is one event loop. It has no CPU limit, because throttling would stall every stream.
-# The memory limit covers Weir's default 512 MiB of uploads and 512 MiB of queued bodies.
+# The memory limit covers Weir's default 512 MiB each for uploads, queued bodies and resuming.
 resources:
   requests: {cpu: "1", memory: 1Gi}
   limits: {memory: 2Gi}
