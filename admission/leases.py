@@ -41,6 +41,9 @@ class Leases:
         if pool := self._registry.pools.get(job.pool):
             pool.note_end(job, outcome, tokens, now)
         cost_s = cost.gpu_seconds(reservation, backend, tokens - carried_tokens) if worked else 0.0
+        gpu_s = job.spent_s
+        if worked or own_tokens:
+            gpu_s += cost.charged_gpu_seconds(reservation, backend, tokens - carried_tokens)
         self.release(job, backend, reservation, cost_s, own_tokens)
         if not worked and not ticket.output_tokens:
             return Charge()
@@ -48,7 +51,6 @@ class Leases:
         cached_tokens = usage.cached_tokens and min(usage.cached_tokens, prompt_tokens)
         generates = ticket.request.max_tokens != 0
         estimated = not usage.prompt_tokens or (generates and usage.output_tokens is None)
-        gpu_s = job.spent_s + (0.0 if backend.hosted else cost_s)
         return Charge(prompt_tokens, cached_tokens, ticket.output_tokens, gpu_s, estimated)
 
     def release(

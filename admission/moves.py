@@ -83,7 +83,8 @@ class Moves:
         backend, reservation = held(ticket, now)
         tokens = max(delivered_tokens - ticket.carried_tokens, 0)
         spent_s = cost.gpu_seconds(reservation, backend, tokens) if tokens else 0.0
-        job.interrupt(spent_s, reservation)
+        charged_s = cost.charged_gpu_seconds(reservation, backend, tokens) if tokens else 0.0
+        job.interrupt(charged_s, reservation)
         self._leases.release(job, backend, reservation, spent_s, tokens)
         ticket.interrupt(delivered_tokens, now, paused=paused)
         self._announce(ticket)

@@ -91,7 +91,7 @@ class Charge(NamedTuple):
     prompt_tokens: int = 0
     cached_tokens: int | None = None  # of the prompt's. Never estimated: None if no backend said
     output_tokens: int = 0
-    gpu_s: float = 0.0  # by the backend's latency model, as in fair queueing
+    gpu_s: float = 0.0  # its part of the backend's busy time, by the latency model
     estimated: bool = False  # the backend did not count the prompt, or the output
 
 

@@ -102,6 +102,7 @@ class Ledger:
         self.sequences = self.decoding = 0
         self.watched = 0  # decoding sequences whose events reach us as they happen
         self.steps = 0.0  # tokens that a sequence decoding all along would have by now
+        self.fixed_s = 0.0  # its equal part of the fixed cost of all steps, had it been here too
         self.kv_tokens = self.decoding_kv_tokens = self.reserved_tokens = 0.0
         self.session_tokens = 0  # the prompts of turns whose sessions have room here
         self.discounted_tokens = 0.0  # of `kv_tokens`, that the usage gauge says are not held
@@ -301,6 +302,9 @@ class Ledger:
         prefill = self.prefill
         prefill_s, prefilled = prefill.advance(self._at, now) if prefill.queue else _NO_PREFILL
         self._at += took_s
+        if self.sequences and took_s > prefill_s:
+            fixed_s = (took_s - prefill_s) / step_s * self.latency.base_s
+            self.fixed_s += fixed_s / (self.sequences + self.foreign_sequences)
 
         if self.decoding:
             self._decode(events, took_s, (took_s - prefill_s) / step_s)
@@ -363,6 +367,7 @@ class Ledger:
         """It must have been through `predict_ttft` at this moment."""
         ticket = reservation.ticket
         reservation.granted_at, reservation.granted_step = now, self.steps
+        reservation.granted_fixed_s = self.fixed_s
         self._owe_prefill(reservation, now)
         self.has_served = True
         self.reservations[ticket] = reservation

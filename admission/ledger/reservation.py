@@ -44,6 +44,7 @@ class Reservation:
     ahead: Ahead = _NOTHING_AHEAD
     granted_at: float = 0.0
     granted_step: float = 0.0  # the backend's step count then
+    granted_fixed_s: float = 0.0  # and its `fixed_s`
     adapter: str | None = None
     prefill_from: float = 0.0
     prefill_takes_s: float = 0.0

@@ -83,6 +83,19 @@ def gpu_seconds(
     return reservation.prefill_s + reservation.sequences * decode_s
 
 
+def charged_gpu_seconds(reservation: Reservation, backend: Ledger, output_tokens: float) -> float:
+    """What it added, and its part of each step's fixed cost: charges add up to the busy time.
+
+    That part is at most what it would have cost alone, however long it stood still.
+    """
+    if backend.hosted:
+        return 0.0
+    steps = math.ceil(reservation.prefill_tokens / backend.chunk_tokens) + output_tokens
+    shared_s = reservation.sequences * (backend.fixed_s - reservation.granted_fixed_s)
+    fixed_s = min(shared_s, steps * backend.latency.base_s)
+    return gpu_seconds(reservation, backend, output_tokens) + fixed_s
+
+
 def ttft_margin_s(backend: Ledger, prefill_s: float, target_s: float) -> float:
     margin_s = backend.latency.ttft_margin_s + SIZE_MARGIN * prefill_s
     return margin_s if margin_s < _MOST_MARGIN * target_s else _MOST_MARGIN * target_s
