@@ -145,17 +145,22 @@ class PoolDemand:
         return max(replicas, sum(self._held(backend, own=True) for backend in pool.backends))
 
     def _held(self, backend: Ledger, *, own: bool) -> float:
-        """The part of a backend that this pool's own foreground requests hold, or the others."""
+        """The part of a backend that this pool's own foreground requests hold, or the others.
+
+        It is at most the whole. What observe mode sends beyond that only waits in the engine, and
+        grows for as long as an overload lasts.
+        """
         sequences = 0
         for cohort in backend.forecast.cohorts.values():
             sample = cohort.sample
             if own == (sample.ticket.pool == self._pool.name and not sample.route.background):
                 sequences += cohort.sequences
-        slots = sequences / backend.whole_slots
-        if not sequences or not backend.spec.kv_capacity:
-            return slots
-        kv_tokens = backend.kv_tokens - backend.shared_kv_tokens
-        return max(slots, kv_tokens / backend.spec.kv_capacity * sequences / backend.sequences)
+        if not sequences:
+            return 0.0
+        full = backend.sequences / backend.whole_slots
+        if kv_capacity := backend.spec.kv_capacity:
+            full = max(full, (backend.kv_tokens - backend.shared_kv_tokens) / kv_capacity)
+        return min(full, 1.0) * sequences / backend.sequences
 
 
 def _replicas_needed(demands: Iterable[RouteDemand], backend: Ledger, now: float) -> float:

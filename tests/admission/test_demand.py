@@ -1,5 +1,9 @@
+import pytest
+
 from admission import reporting
-from tests.admission.driver import Driver, info, policy
+from admission.policy import Mode
+from tests.admission.driver import Driver, info, policy, route
+from tests.admission.simulated import SLO, simulate, traffic
 
 
 def test_demand_holds_through_an_outage_and_follows_the_traffic_again_afterwards():
@@ -24,3 +28,20 @@ def test_demand_holds_through_an_outage_and_follows_the_traffic_again_afterwards
     set_available(True)
     assert min(during + demands(90, 20)) > 0.9 * steady > 0
     assert demands(90, 2)[-1] < 0.2 * steady
+
+
+def test_a_backlog_that_observe_mode_lets_into_an_engine_is_no_demand_for_replicas():
+    def demand(mode):
+        seen = []
+
+        def watch(simulation, controller):
+            def look():
+                seen.extend(reporting.pool_statuses(controller, simulation.clock.now))
+
+            simulation.clock.at(14, look)
+
+        routes = [route(slo=SLO, mode=mode)]
+        simulate(traffic(60, 15), routes=routes, window_s=(14, 15), before=watch)
+        return seen[0].demand_replicas
+
+    assert demand(Mode.OBSERVE) == pytest.approx(demand(Mode.ENFORCE), rel=0.15)
