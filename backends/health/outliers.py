@@ -10,6 +10,7 @@ import functools
 import logging
 import math
 import statistics
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -45,7 +46,7 @@ _Needs = tuple[str | None, int]  # a model, and the least context
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class _Record:
     """A backend's failure rates since its last ejection. Tries begun before that are ignored."""
 
@@ -94,7 +95,8 @@ class Outliers:
     def __init__(self, controller: Controller, on_change: Callable[[], None]) -> None:
         self._controller = controller
         self._on_change = on_change
-        self._blame: Blame[_Record] = Blame()
+        # It may remember a failure for months, which must not keep a lost backend's ledger alive.
+        self._blame: Blame[weakref.ref[_Record]] = Blame()
         self._records: dict[Backend, _Record] = {}
         self._ejected: dict[_Record, _Ejection] = {}
         self._ejections_total: dict[Backend, int] = {}
@@ -140,8 +142,9 @@ class Outliers:
         record.blamed *= KEEP
         if ejection := self._ejected.get(record):
             ejection.successes += 1
-        if proven := self._blame.completed(attempt.what, record):
-            self._count(proven, self._needs(attempt), now)
+        if proven := self._blame.completed(attempt.what, weakref.ref(record)):
+            failures = {each: count for held, count in proven.items() if (each := held())}
+            self._count(failures, self._needs(attempt), now)
 
     def failed(self, attempt: Try, now: float, *, retriable: bool, busy: bool) -> bool:
         """Returns whether the trouble is this backend's alone: most peers serve the tenant well."""
@@ -153,7 +156,7 @@ class Outliers:
         peers = self._peers(record.backend, needs)
         if not peers:
             return False
-        if self._blame.failed(attempt.what, record, retriable):
+        if self._blame.failed(attempt.what, weakref.ref(record), retriable):
             self._count({record: 1}, needs, now)
         alone = statistics.median_low(peer.failed_for(tenant) for peer in peers) < WELL_BELOW
         if ejection and alone:

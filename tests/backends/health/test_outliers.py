@@ -1,5 +1,6 @@
 """Outlier detection over real admission, on a virtual clock."""
 
+import gc
 import heapq
 import itertools
 import random
@@ -290,3 +291,19 @@ def test_what_is_remembered_of_requests_is_bounded(monkeypatch):
     pool.fault = lambda name, body: FAST if int(body) % 3 else None
     pool.traffic(10)
     assert len(pool.outliers._blame._unproven) == len(pool.outliers._blame._completed) == 10
+
+
+def test_past_failures_do_not_keep_a_backend_that_has_left_in_memory():
+    pool = Pool()
+    pool.fault = lambda name, body: FAST if int(body) % 3 else None
+    pool.traffic(2)
+    gone = pool.backend(SICK)
+    pool.outliers.forget(gone)
+    held, seen = [pool.outliers._blame], set()
+    while held:
+        each = held.pop()
+        assert each is not gone
+        if id(each) not in seen and not isinstance(each, type):
+            seen.add(id(each))
+            held += gc.get_referents(each)
+    assert len(seen) > 40
