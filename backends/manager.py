@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from admission.backend import Backend
 from admission.controller import Controller
 from backends.adapters import FirstUseAdapters
+from backends.background import keep_running
 from backends.discovery import (
     DNS_INTERVAL_S,
     DNS_PREFIX,
@@ -306,7 +307,7 @@ class BackendManager:
         for name in wanted - self._sources.keys():
             source = self._source_for(name)
             source.addresses = known.get(urlsplit(name).hostname, [])
-            self._sources[name] = (source, asyncio.create_task(source.watch()))
+            self._sources[name] = (source, keep_running("discovery", source.watch))
 
     def _source_for(self, url: str) -> AddressSource:
         if url.startswith(DNS_PREFIX):

@@ -16,6 +16,7 @@ import uvloop
 
 from admission.backend import Backend
 from admission.controller import Controller
+from backends.background import keep_running
 from backends.manager import BackendManager, read_ca_files
 from gateway.admin.app import admin_app
 from gateway.admin.server import AdminServer
@@ -109,7 +110,7 @@ class Gateway:
             started.push_async_callback(self.cluster.leave)
         self.fleet.apply(settings.connections.values(), settings.health, _ssl_contexts(settings))
         started.callback(asyncio.create_task(self._become_ready()).cancel)
-        started.callback(asyncio.create_task(log_diagnosis(self)).cancel)
+        started.callback(keep_running("the diagnosis", lambda: log_diagnosis(self)).cancel)
 
         started.push_async_callback(AdminServer(admin_app(self), admin_listener.sock).close)
         started.push_async_callback(self._server.close)

@@ -11,6 +11,7 @@ import time
 
 from admission.cluster.allotment import ROUND_S
 from admission.cluster.sync import ANNOUNCE_GAP_S, ClusterSync
+from backends.background import keep_running
 from gateway.cluster.records import Announcement, decode, encode
 from gateway.cluster.store import Store, StoreError
 
@@ -28,7 +29,7 @@ class Announcer:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._speak()), asyncio.create_task(self._listen())]
+        self._tasks = [keep_running("the announcer", each) for each in (self._speak, self._listen)]
 
     async def close(self) -> None:
         self._closing = True  # not a cancellation, which redis-py may swallow

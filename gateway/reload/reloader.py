@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from backends.background import keep_running
 from gateway.child_process import ChildProcess
 from gateway.config.load import load_settings
 from gateway.config.problems import ConfigError
@@ -67,7 +68,7 @@ class Reloader:
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             log.info("%s can be read only once, so it will not be reloaded", self._path)
             return
-        self._task = asyncio.create_task(self._watch())
+        self._task = keep_running("the watch of the configuration", self._watch)
 
     def trigger(self) -> None:
         """Reload now, changed or not. Signals that come during a reload make one more."""

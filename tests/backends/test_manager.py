@@ -119,6 +119,18 @@ async def test_an_address_that_disappears_is_drained_and_an_outage_removes_nothi
     assert replica.url not in watched.backends
 
 
+async def test_discovery_logs_an_unforeseen_error_and_goes_on(
+    watched, start_replica, monkeypatch, caplog
+):
+    monkeypatch.setattr("backends.background.RESTART_S", 0.01)
+    replica = await start_replica()
+    watched.addresses = None  # which no resolver should answer
+    watched.apply(f"dns+http://chat:{replica.settings.port}")
+    await wait_until(lambda: "discovery failed, and starts again" in caplog.text)
+    watched.addresses = ["127.0.0.1"]
+    await wait_until(lambda: replica.url in watched.backends)
+
+
 async def test_a_change_from_dns_to_kubernetes_keeps_the_backends_until_that_answers(
     watched, start_replica, monkeypatch, tmp_path
 ):
