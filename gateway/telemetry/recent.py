@@ -11,6 +11,8 @@ from gateway.telemetry.rows import facts_of, label_of
 from gateway.telemetry.slices import in_slices
 
 KEPT_DECISIONS = 5000  # of each kind; about 4 MB
+# A trusted edge may name any number of tenants. With fewer than this each, the oldest goes.
+_LEAST_SHARE = 4
 
 # How well a decision matches, best first.
 _ITS_ID, _A_WHOLE_VALUE, _EVERY_WORD = range(3)
@@ -38,14 +40,21 @@ class _Latest:
         numbers[decision.tenant].append(number)
         if len(self.by_number) <= self._kept:
             return
-        for tenant in decision.tenant, self._longest:
-            if len(numbers.get(tenant, ())) * len(numbers) > self._kept:
-                break
-        else:
-            tenant = self._longest = max(numbers, key=lambda name: len(numbers[name]))
+        tenant = self._loser(decision.tenant)
         del self.by_number[numbers[tenant].popleft()]
         if not numbers[tenant]:
             del numbers[tenant]
+
+    def _loser(self, newcomer: str | None) -> str | None:
+        numbers = self._numbers
+        average = self._kept / len(numbers)
+        for tenant in newcomer, self._longest:
+            if len(numbers.get(tenant, ())) > max(average, _LEAST_SHARE):
+                return tenant
+        if average < _LEAST_SHARE:
+            return next(iter(self.by_number.values())).tenant
+        self._longest = max(numbers, key=lambda name: len(numbers[name]))
+        return self._longest
 
 
 class Decisions:

@@ -180,6 +180,13 @@ async def test_a_tenants_flood_of_refusals_pushes_out_only_its_own_decisions():
     assert len(await ids(decisions, "")) == 30
 
 
+async def test_the_latest_decisions_are_kept_when_an_edge_names_more_tenants_than_fit():
+    decisions = Decisions(kept=10)
+    for number in map(str, range(30)):
+        decisions.add(new_decision(Outcome.COMPLETED, number, 200, None, None, "/", number, ""))
+    assert await ids(decisions, "") == [str(number) for number in range(29, 19, -1)]
+
+
 @pytest.mark.parametrize(
     "text",
     [
