@@ -25,7 +25,7 @@ from capacity.trace_format import (
     RecordedFleet,
     RecordedRequest,
 )
-from capacity.workloads import HASH_TOKENS, MAX_ARRIVALS, Arrival
+from capacity.workloads import HASH_TOKENS, MAX_ARRIVALS, MAX_TOKENS, Arrival
 
 # A replayed prefix hash covers a whole number of KV blocks of this size.
 _BLOCK_TOKENS = 16
@@ -54,7 +54,10 @@ def read_recording(
                 raise TraceError(
                     f"{path}: takes it over {MAX_ARRIVALS:,} requests; give fewer files"
                 )
-    if not requests:
+    possible = list(filter(_is_possible, requests))
+    if left_out := len(requests) - len(possible):
+        notes.append(f"Left out {left_out:,} requests of a size that no model takes.")
+    if not (requests := possible):
         return Reading([])
     times_s = np.array([request.at_s for request in requests])
     start_s, end_s = chosen_part([times_s], TimeKind.DATE, options, notes)
@@ -84,6 +87,11 @@ def _decoded(path: Path, chunks: Iterator[str]) -> Iterator[Line]:
         if isinstance(line, RecordedFleet) and not all(map(_has_usable_sizes, line.backends)):
             raise TraceError(f"{path}:{number}: a backend has a size that is out of range")
         yield line
+
+
+def _is_possible(request: RecordedRequest) -> bool:
+    """One that is shed never meets the replica that would have rejected it."""
+    return max(request.prompt_tokens, request.min_tokens, request.sequences) <= MAX_TOKENS
 
 
 def _has_usable_sizes(backend: RecordedBackend) -> bool:

@@ -18,7 +18,7 @@ from capacity.readers.rows import Batch
 from capacity.readers.sessions import session_of
 from capacity.readers.text import TraceError, shown
 from capacity.readers.times import Seconds, TimeKind, Times, unit_s
-from capacity.workloads import HASH_TOKENS, UNGROUPED, Arrival
+from capacity.workloads import HASH_TOKENS, MAX_TOKENS, UNGROUPED, Arrival
 
 MAX_ROWS = 200_000_000  # 3 GiB, for a time and two lengths each
 MAX_HELD_BYTES = 4 * 2**30
@@ -62,7 +62,7 @@ def read_table(batches: Iterable[Batch], options: TraceOptions, notes: list[str]
     if columns is None or not frames:
         return Reading([])
     if left_out:
-        notes.append(f"Left out {left_out:,} calls that were refused as bad, or had no prompt.")
+        notes.append(f"Left out {left_out:,} calls that were bad, too large or had no prompt.")
     _refuse_totals(frames)
     _to_seconds(frames, at_s, times.kind, columns, options, notes)
     start_s, end_s = chosen_part(at_s, times.kind, options, notes)
@@ -99,7 +99,10 @@ def _parsed(batch: Batch, times: Times) -> tuple[pl.DataFrame, Seconds]:
 
 
 def _load_in_log(frame: pl.DataFrame) -> pl.DataFrame:
-    """A call that was never sized, such as one for the list of models, has no prompt."""
+    """A call that was never sized, such as one for the list of models, has no prompt.
+
+    Its sizes and names are the clients' doing, so none of them may get the whole log refused.
+    """
     if "prompt" not in frame.columns:
         return frame.clear()
     outcome = frame["outcome"].fill_null("").str.to_lowercase()
@@ -108,7 +111,10 @@ def _load_in_log(frame: pl.DataFrame) -> pl.DataFrame:
     )
     output = pl.col("output").fill_null("0") if "output" in frame.columns else pl.lit("0")
     is_load = frame["prompt"].is_not_null() & outcome.is_in(list(map(str, _LOAD)))
-    return frame.with_columns(outcome, output=output).filter(is_load)
+    names = pl.col("^(model|tenant)$").str.replace_all("\ufffd", "?", literal=True)
+    sizes = pl.col("prompt", "output").cast(pl.Float64, strict=False).fill_null(0)
+    frame = frame.with_columns(outcome, names, output=output).filter(is_load)
+    return frame.filter(pl.all_horizontal(sizes <= MAX_TOKENS))
 
 
 def _refuse_totals(frames: list[pl.DataFrame]) -> None:

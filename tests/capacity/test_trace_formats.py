@@ -47,6 +47,22 @@ def test_the_access_log_is_played_from_when_each_request_came(tmp_path):
     assert "cut short" in trace.notes[0] and "Left out 2" in trace.notes[1]
 
 
+def test_nothing_that_one_client_sends_makes_the_access_log_unreadable(tmp_path):
+    def line(**fields):
+        ended = datetime.fromtimestamp(1_800_000_000, UTC)
+        return Decision(ended, "id", 429, Outcome.QUEUE_FULL, "/v1/completions", "", **fields)
+
+    path = saved(
+        tmp_path,
+        line(prompt_tokens=2**31 - 1),
+        line(prompt_tokens=20, output_tokens=16_000_000),
+        line(prompt_tokens=30, model="llama\ufffd", tenant="\ufffd"),
+    )
+    trace = load_trace(path)
+    assert [each.prompt_tokens for each in trace.schedule.arrivals] == [30]
+    assert "Left out 2" in trace.notes[0]
+
+
 def test_a_detailed_result_of_vllm_bench_serve(tmp_path):
     result = {"date": "20270115-080000", "input_lens": [10, 20, 30], "output_lens": [7, 0, 7]}
     result |= {"start_times": [5000.5, 5001, 5003], "errors": ["", "refused", ""]}

@@ -67,6 +67,14 @@ def test_nothing_that_a_client_wrote_is_recorded(tmp_path):
     assert load_trace(file).schedule.arrivals[0].headers == {"x-team": "", "x-tier": "gold"}
 
 
+def test_a_request_of_a_size_that_no_model_takes_is_left_out_of_the_replay(tmp_path):
+    absurd = [{"prompt_tokens": 2**31 - 1}, {"max_tokens": 10**9, "ignore_eos": True}]
+    record(tmp_path, [ticket(), *(ticket(1, Outcome.QUEUE_FULL, 0, **each) for each in absurd)])
+    trace = load_trace(tmp_path)
+    assert [each.prompt_tokens for each in trace.schedule.arrivals] == [600]
+    assert "Left out 2" in trace.notes[0]
+
+
 def test_hashes_match_only_under_the_same_salt(tmp_path):
     hashes = []
     for number, salt in enumerate(["a", "a", "b", None, None]):
