@@ -132,10 +132,12 @@ def _schedule(load: OfferedLoad, rate_rps: float, burstiness: float, duration_s:
         arrivals.append(
             Arrival(
                 elapsed * scale_s,
-                request.prompt_tokens // request.prompts,
+                request.prompt_tokens,
                 request.output_tokens,
                 max_tokens=request.max_tokens,
                 prefix=prefix,
+                prompts=request.prompts,
+                sequences=request.sequences,
             )
         )
     return replace(load.sample, arrivals=arrivals)

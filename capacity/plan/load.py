@@ -51,6 +51,8 @@ class OfferedLoad:
             [arrival.output_tokens for arrival in arrivals],
             [self.shared_tokens] if self.shared_tokens else _cached_tokens(self.sample),
             self.shared_tokens,
+            [arrival.prompts for arrival in arrivals],
+            [arrival.sequences for arrival in arrivals],
         )
 
     @property

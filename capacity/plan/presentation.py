@@ -129,9 +129,10 @@ def _verdict(plan: EstimatedPlan) -> str:
 def _demand(question: Question) -> str:
     shape = question.load.shape
     cached = f" ({shape.cached_tokens:,.0f} cached)" if shape.cached_tokens >= 1 else ""
+    each = f" for each of a request's {shape.sequences:,.1f} sequences" * (shape.sequences >= 1.05)
     return (
         f"{_rate(question.load.rate_rps)} req/s, {shape.prompt_tokens:,.0f} tokens in{cached}, "
-        f"{shape.output_tokens:,.0f} out"
+        f"{shape.output_tokens:,.0f} out{each}"
     )
 
 

@@ -129,7 +129,11 @@ def replay(
     if not any(each.prefix for each in scored) and not _fits_when_idle(scored, spec, judge):
         return found
     shape = load.shape
-    work_s = sum(spec.speed.gpu_time_s(each.prompt_tokens, each.output_tokens) for each in scored)
+    work_s = sum(
+        each.sequences
+        * spec.speed.gpu_time_s(each.prompt_tokens // each.prompts, each.output_tokens)
+        for each in scored
+    )
     work_s *= 1 - shape.cached_tokens / shape.prompt_tokens
     guess = math.ceil(work_s / max(end_s - start_s, 1) / _GUESSED_LOAD / lanes)
     most = max(1, min(_MOST_GROWTH * (guess + 1), MAX_REPLICAS // lanes))

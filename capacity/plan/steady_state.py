@@ -83,7 +83,7 @@ class SteadyState:
         queue_s = prefill_s * share / (1 - share)
 
         return OperatingPoint(
-            rate_rps=lane_rps * lanes,
+            rate_rps=lane_rps * lanes / shape.sequences,
             sequences=sequences,
             ttft_s=speed.front_end_s + queue_s + own_s,
             tpot_s=tpot_s,

@@ -185,3 +185,14 @@ def test_the_simulator_fails_a_pick_with_no_margin_and_passes_a_roomy_one():
 
     (roomy,) = pools_for(fixed_load(0.2 * full_rps, 4096, 128), slo=slo)
     assert check_pool(roomy).passed
+
+
+def test_a_recorded_request_costs_as_much_as_all_its_prompts_and_sequences():
+    def capacity_rps(prompts, n):
+        request = Arrival(0, 1000 * prompts, 200, prompts=prompts, sequences=prompts * n)
+        load = trace_load(Trace(Schedule([request]), timed=False), rate_rps=1)
+        return capacity(load.shape, Slo(tpot_s=0.04)).rate_rps
+
+    single = capacity_rps(1, 1)
+    assert capacity_rps(8, 1) == pytest.approx(single / 8)
+    assert single / 8 < capacity_rps(1, 8) < single / 2  # their prompt is read only once
