@@ -44,6 +44,7 @@ from admission.scheduling.waiting import WaitingRoom
 from admission.sessions.room import RECHECK_S, SessionRoom
 from admission.signals import BackendInfo, EngineLoad
 from admission.status import RateLimit
+from admission.stream_interval import Pace, StreamInterval
 
 # The OpenAI SDK ignores a Retry-After above a minute.
 _LONGEST_RETRY_S = 45.0
@@ -369,6 +370,17 @@ class Controller:
         self._publish(Event.GRANT, ticket)
 
     # And from then on.
+
+    def stream_interval(
+        self, ticket: Ticket, timeout_s: float, now: float
+    ) -> StreamInterval | None:
+        """What to ask of its backend, to spare the gateway's own CPU."""
+        if ticket.route is None or self.mode(ticket.route) is Mode.OBSERVE:
+            return None
+        backend, _ = held(ticket, now)
+        steps_s = backend.decode_step_s(), backend.full_step_s()
+        pace = Pace(*steps_s, backend.watched + 1, backend.observed.tokens_per_event)
+        return self.limiter.intervals.choose(pace, ticket.slo.itl_s, timeout_s, now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if ticket.state is State.LEASED:

@@ -10,6 +10,8 @@ and so gets cheaper as it falls behind. So a busy loop lets the number of runnin
 slowly, and lag then steers that number to where streams are delayed by about `_LAG_LIMIT_S`.
 
 When most of the work is a flood of refusals, admitting less would only feed it, so nobody is held.
+
+Before any of that, `stream_interval` makes new streams cheaper.
 """
 
 import math
@@ -18,6 +20,7 @@ from statistics import median
 from typing import NamedTuple
 
 from admission.denial import GATEWAY, Denial
+from admission.stream_interval import IntervalControl
 
 # A request takes about five turns of the loop to its first token, so this adds about 100 ms to it.
 _LAG_LIMIT_S = 0.015
@@ -145,6 +148,7 @@ class OverloadLimiter:
         self.running = 0
         self.leases_total = 0
         self.loop = LoopMonitor()
+        self.intervals = IntervalControl()
         self.limiting = False  # it has been holding requests back for a while
         self._ceiling = math.inf
         self._tick_s = _RESTING_TICK_S
@@ -174,9 +178,10 @@ class OverloadLimiter:
     def tick(self, worked_s: float, events_total: int, ended_total: int, now: float) -> float:
         """Returns how soon the next tick is due.
 
-        `worked_s` is the loop's CPU time since the last. The totals are of the output events that
-        were relayed, and of the requests that ended in any way.
+        `worked_s` is the loop's CPU time since the last. The totals are of the backends' `events`,
+        and of the requests that ended in any way.
         """
+        events_total -= self.intervals.events_saved_total
         refusals = ended_total - (self.leases_total - self.running)
         work = _Work(events_total + _LEASE_TOKENS * self.leases_total, _REFUSAL_TOKENS * refusals)
         if self.loop.due_at == math.inf:
@@ -186,6 +191,8 @@ class OverloadLimiter:
         if now - self._tally.since >= _WINDOW_S:
             self._windows.append(self._tally.window(work))
             self._judge(self._tally.most_running)
+            busy = self.loop.busy if self.running > _HARMLESS_REQUESTS else 0.0
+            self.intervals.note_load(busy, now - self._tally.since)
             self._tally = _Tally(now, work)
         last = self._windows[-1]
         strained = last.busy >= _BUSY_LIMIT / 2 or last.lag_s > _LAG_LIMIT_S

@@ -174,6 +174,12 @@ class BackendManager:
         models = member.monitor.models if member else None
         return bool(models and models.cards.get(models.base or "", {}).get("owned_by") == "vllm")
 
+    def takes_stream_interval(self, backend: Backend) -> bool:
+        member = self._members.get(backend.name)
+        if member is None or not self.is_vllm(backend):
+            return False
+        return member.monitor.takes_stream_interval(time.monotonic())
+
     def weights(self, backend: Backend, model: str | None) -> str | None:
         """Where it says that it loaded a model from, if it does."""
         member = self._members.get(backend.name) or self._leaving.get(backend.name)

@@ -109,6 +109,15 @@ class Monitor:
             self._loadable = adapters
             self._describe()
 
+    def takes_stream_interval(self, now: float) -> bool:
+        """False until the server has shown that it does, which this sets out to learn."""
+        if now >= self._server.ask_interval_at:
+            self._start(self._ask_about_interval)
+        return now < self._server.takes_interval_until
+
+    async def _ask_about_interval(self) -> None:
+        await self._server.ask_about_interval(self.upstream, self.models.base)
+
     def tick(self, now: float) -> None:
         if self.hosted:
             if now >= self._rests_until and not self.backend.available:

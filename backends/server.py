@@ -13,10 +13,13 @@ from backends.engines.detection import VllmReader, reader_for
 from backends.engines.scrape import EngineReader, Scrape
 from backends.http.upstream import Upstream
 from backends.vllm.metrics import Models
-from backends.vllm.probe import obeys_rank_header
+from backends.vllm.probe import knows_stream_interval, obeys_rank_header
 
 MAX_RANKS = 256  # a metrics page for more would be too large to fetch
 ASK_AGAIN_S = 30.0  # if it was too busy to show whether it obeys the rank header
+# Whether it takes `stream_interval` is asked only while that is wanted, as often as this. A yes
+# lapses, since another release may have come to listen there unnoticed.
+_INTERVAL_ASKED_EVERY_S, _INTERVAL_BELIEVED_S = 10.0, 30.0
 _RANK_MARK = "#"
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,7 @@ class ModelServer:
         self._on_ranks_change = on_ranks_change
         self._engines: int | None = None  # when `ranks` was settled
         self._ask_at = -math.inf
+        self.ask_interval_at = self.takes_interval_until = -math.inf
 
     def backends(self) -> dict[str, int | None]:
         """Each one's name, and its rank."""
@@ -51,6 +55,13 @@ class ModelServer:
     def note_down(self) -> None:
         """What listens there next may be another program."""
         self._engines, self._ask_at = None, -math.inf
+        self.ask_interval_at = self.takes_interval_until = -math.inf
+
+    async def ask_about_interval(self, upstream: Upstream, model: str | None) -> None:
+        now = time.monotonic()
+        self.ask_interval_at = now + _INTERVAL_ASKED_EVERY_S
+        if (knows := await knows_stream_interval(upstream, model)) is not None:
+            self.takes_interval_until = now + _INTERVAL_BELIEVED_S if knows else -math.inf
 
     async def count_ranks(self, scrape: Scrape, upstream: Upstream, model: str | None) -> None:
         engines = len(scrape.ranks) if 1 < len(scrape.ranks) <= MAX_RANKS else 1

@@ -11,6 +11,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -24,6 +25,7 @@ JSON: Headers = [(b"content-type", b"application/json")]
 MAX_MODEL_LEN = 1_000_000
 BYTES_PER_TOKEN = 4
 STOPPED_POLL_S = 0.05
+WORD = " one"  # each token
 METRICS_PAGE_BYTES = 53_000  # of an idle vLLM 0.35
 
 
@@ -34,8 +36,9 @@ def _event(**fields: object) -> bytes:
     )
 
 
-def _token(finish_reason: str | None) -> bytes:
-    choice = {"index": 0, "delta": {"content": " one"}, "logprobs": None}
+@lru_cache(64)
+def _token(finish_reason: str | None, tokens: int = 1) -> bytes:
+    choice = {"index": 0, "delta": {"content": WORD * tokens}, "logprobs": None}
     choices = [{**choice, "finish_reason": finish_reason, "token_ids": None}]
     return _event(choices=choices, kv_transfer_params=None)
 
@@ -61,6 +64,7 @@ class Asked(msgspec.Struct):
     max_tokens: int = 1
     stream: bool = False
     stream_options: dict[str, bool] = {}
+    stream_interval: int = 1
     user: str = ""
 
 
@@ -68,6 +72,7 @@ class Asked(msgspec.Struct):
 class _Answer:
     asked: Asked
     prompt_tokens: int
+    interval: int
     tokens: int = 0
 
     @property
@@ -76,10 +81,14 @@ class _Answer:
 
 
 class Backend:
-    """Each step writes one token to each stream. With `step_s=0`, it steps as fast as it can."""
+    """Each step writes one token to each stream. With `step_s=0`, it steps as fast as it can.
 
-    def __init__(self, step_s: float) -> None:
+    With `batches`, it calls itself vLLM and obeys a request's `stream_interval` as that does.
+    """
+
+    def __init__(self, step_s: float, batches: bool = False) -> None:
         self.step_s = step_s
+        self.batches = batches
         self.url = ""
         self.stepping = True
         self.tokens_total = 0
@@ -108,7 +117,11 @@ class Backend:
         def abort() -> None:
             self._answers.pop(exchange, None)
 
-        self._answers[exchange] = _Answer(asked, len(exchange.body) // BYTES_PER_TOKEN)
+        interval = asked.stream_interval if self.batches else 1
+        if interval < 1:
+            exchange.reply_json({"error": {"message": "stream_interval is under 1"}}, 400)
+            return
+        self._answers[exchange] = _Answer(asked, len(exchange.body) // BYTES_PER_TOKEN, interval)
         exchange.on_disconnect = abort
         exchange.body = b""
         if asked.stream:
@@ -124,7 +137,8 @@ class Backend:
         elif exchange.path == "/metrics":
             exchange.reply(200, self._metrics(), "text/plain")
         elif exchange.path == "/v1/models":
-            exchange.reply_json({"data": [{"id": MODEL, "max_model_len": MAX_MODEL_LEN}]})
+            owner = {"owned_by": "vllm"} if self.batches else {}
+            exchange.reply_json({"data": [{"id": MODEL, "max_model_len": MAX_MODEL_LEN, **owner}]})
         elif exchange.path == "/tokenize":
             exchange.reply_json({"count": len(exchange.body) // BYTES_PER_TOKEN})
         else:
@@ -160,8 +174,10 @@ class Backend:
                 _finish(exchange, answer)
             elif answer.asked.stream and answer.tokens == 1:
                 exchange.send(ROLE + TOKEN)
-            elif answer.asked.stream:
+            elif answer.asked.stream and answer.interval == 1:
                 exchange.connection.write(_TOKEN_CHUNK)
+            elif answer.tokens % answer.interval == 1 and answer.asked.stream:
+                exchange.send(_token(None, answer.interval))
         self._timer = None
         if self._answers:
             self._schedule_step()
@@ -169,19 +185,20 @@ class Backend:
 
 def _finish(exchange: ReplicaExchange, answer: _Answer) -> None:
     if not answer.asked.stream:
-        message = {"role": "assistant", "content": " one" * answer.tokens}
+        message = {"role": "assistant", "content": WORD * answer.tokens}
         choice = {"index": 0, "message": message, "finish_reason": "length"}
         exchange.reply_json({"choices": [choice], "usage": answer.usage})
         return
     wants_usage = answer.asked.stream_options.get("include_usage")
     usage = _event(choices=[], usage=answer.usage) if wants_usage else b""
-    exchange.send(LAST_TOKEN + usage + DONE)
+    unsent = (answer.tokens - 2) % answer.interval + 1 if answer.tokens > 1 else 1
+    exchange.send(_token("length", unsent) + usage + DONE)
     exchange.end_stream()
 
 
 @contextlib.asynccontextmanager
-async def fleet(size: int, step_s: float) -> AsyncIterator[list[Backend]]:
-    backends = [Backend(step_s) for _ in range(size)]
+async def fleet(size: int, step_s: float, batches: bool = False) -> AsyncIterator[list[Backend]]:
+    backends = [Backend(step_s, batches) for _ in range(size)]
     with contextlib.ExitStack() as started:
         for backend in backends:
             await backend.start()

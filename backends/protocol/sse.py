@@ -92,6 +92,11 @@ class StreamReader:
         return len(self._started)
 
     @property
+    def finished(self) -> bool:
+        """Whether every sequence has said why it ended. Usage may still follow."""
+        return len(self._finished) >= self._sequences
+
+    @property
     def usage(self) -> Usage:
         return Usage(
             self.output_events, self._prompt_tokens, self._output_tokens, self._cached_tokens
@@ -130,7 +135,7 @@ class StreamReader:
             return b""
         passed_on = self._feed_events(rest + b"\n\n") if rest else b""
         # Only /v1/messages must send a closing event. Other streams may end at the finish reasons.
-        ended = len(self._finished) >= self._sequences and self._dialect is not Dialect.MESSAGES
+        ended = self.finished and self._dialect is not Dialect.MESSAGES
         if ended or self._dialect is Dialect.OTHER:
             self.done = True
         if self.error is None and not self.done:

@@ -61,6 +61,20 @@ async def obeys_rank_header(upstream: Upstream, model: str | None) -> bool | Non
     return None
 
 
+async def knows_stream_interval(upstream: Upstream, model: str | None) -> bool | None:
+    """Whether it refuses a `stream_interval` of 0. None if it does not answer.
+
+    A release from before that field ignores it, and generates one token.
+    """
+    path = "/v1/chat/completions"
+    body = msgspec.json.encode({"model": model, "stream_interval": 0} | _REQUESTS[path])
+    try:
+        reply = await upstream.fetch("POST", path, body, timeout_s=_REFUSAL_TIMEOUT_S)
+    except UpstreamError:
+        return None
+    return reply.status == 400 and b"stream_interval" in reply.body
+
+
 def _judge(status: int, body: bytes) -> ProbeResult | None:
     """None when the server does not take this kind of request from us."""
     if status == 200:

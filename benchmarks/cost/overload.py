@@ -1,19 +1,20 @@
 """What one gateway process does when it is offered more tokens a second than it can carry.
 
-    python -m benchmarks overload [--offered 100000] [--seconds 20] [--cpu-limit 0.5]
+    python -m benchmarks overload [--offered 150000] [--seconds 20] [--cpu-limit 0.5] [--itl 0.3]
 
 A real `weir serve` fronts synthetic backends that are never the limit. Streams arrive at random: at
-a light rate, then at the offered rate, then lightly again. It runs twice, the second time in
-observe mode, which admits everything.
+a light rate, then at the offered rate, then lightly again. It runs three times: as it is, in front
+of backends that take no `stream_interval`, and in observe mode, which admits everything.
 
-To keep this process cheaper than the gateway, nine clients in ten leave the middle of their answer
-in the socket until near its end. Gaps are those that the tenth sees.
+The gateway has one core, and the clients and backends share another. An answer is in target if it
+has all its tokens, keeps the TTFT and the TPOT, and has no long gap between two events.
 """
 
 import argparse
 import asyncio
 import contextlib
 import math
+import os
 import random
 import signal
 import time
@@ -30,20 +31,30 @@ from backends.http.upstream import Upstream
 from gateway.http.listener import raise_open_file_limit
 from testbed.markdown import print_table
 from testbed.processes import Weir, cpu_s, serving
-from testbed.synthetic import Backend, Stream, chat_body, fleet, pool_of
+from testbed.synthetic import WORD, Backend, Stream, chat_body, fleet, pool_of
 
 BACKENDS = 16
 STEP_S = 0.025
 OUTPUT_TOKENS = (100, 300)
 TTFT_S = 0.4
 TPOT_S = 0.04
+GAP_S = 0.4  # judged but not stated: as long as a client waits for its first token
 LIGHT_TOKENS_PER_S = 4000
 LIGHT_S = 10.0
 SETTLING_S = 8.0  # the longest answer, after which as many end as start
-WATCHED_SHARE = 0.1
-READ_AGAIN_BEFORE_END_S = 0.3
 THROTTLE_PERIOD_S = 0.1  # a container's
 PROMPT = "Tell me about weirs. " * 10
+MODES = ("enforce", "unbatched", "observe")
+_WORD = WORD.encode()
+
+
+class CountingStream(Stream):
+    tokens = events = 0
+
+    def on_data(self, data: bytes) -> None:
+        super().on_data(data)
+        self.tokens += data.count(_WORD)
+        self.events += data.count(b'"' + _WORD)
 
 
 @dataclass
@@ -56,22 +67,26 @@ class Results:
     longest_gaps_s: list[float] = field(default_factory=list)
     tokens_in_target: int = 0
     in_target: int = 0
+    tokens: int = 0
+    events: int = 0
 
-    def add(self, stream: Stream, tokens: int, watched: bool) -> None:
-        if stream.status != 200 or not stream.whole:
+    def add(self, stream: CountingStream, tokens: int, gap_s: float) -> None:
+        if stream.status != 200 or not stream.whole or stream.tokens != tokens:
             self.refusals[stream.reason or "failed"] += 1
             return
         self.ttfts_s.append(stream.ttft_s)
         self.tpots_s.append(stream.tpot_s(tokens))
-        if watched:
-            self.longest_gaps_s.append(stream.longest_gap_s)
-        if stream.meets(TTFT_S, TPOT_S, tokens):
+        self.longest_gaps_s.append(stream.longest_gap_s)
+        self.tokens += tokens
+        self.events += stream.events
+        if stream.meets(TTFT_S, TPOT_S, tokens) and stream.longest_gap_s <= gap_s:
             self.in_target += 1
             self.tokens_in_target += tokens
 
 
 class Clients:
-    def __init__(self, weir: Weir, requests: asyncio.TaskGroup) -> None:
+    def __init__(self, weir: Weir, requests: asyncio.TaskGroup, gap_s: float) -> None:
+        self._gap_s = gap_s
         self._gateway = Upstream(weir.url, connect_timeout_s=60)
         self._requests = requests
         self._random = random.Random(0)
@@ -90,16 +105,10 @@ class Clients:
 
     async def _ask(self, results: Results) -> None:
         tokens = self._random.randint(*OUTPUT_TOKENS)
-        watched = self._random.random() < WATCHED_SHARE
-        stream = Stream(self._gateway, chat_body(f"{self._random.random()} {PROMPT}", tokens))
-        await stream.began.wait()
-        if stream.status == 200 and not watched:
-            stream.call.pause()
-            ends_at = stream.sent_at + tokens * STEP_S  # at the earliest
-            await asyncio.sleep(ends_at - READ_AGAIN_BEFORE_END_S - time.monotonic())
-            stream.call.resume()
+        body = chat_body(f"{self._random.random()} {PROMPT}", tokens)
+        stream = CountingStream(self._gateway, body)
         await stream.ended.wait()
-        results.add(stream, tokens, watched)
+        results.add(stream, tokens, self._gap_s)
 
 
 async def throttle(weir: Weir, cores: float) -> None:
@@ -111,6 +120,17 @@ async def throttle(weir: Weir, cores: float) -> None:
             await asyncio.sleep((1 - cores) * THROTTLE_PERIOD_S)
         finally:
             weir.process.send_signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def on_cores_apart(weir: Weir) -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(weir.pid, {min(cores)})
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 @contextlib.contextmanager
@@ -148,6 +168,7 @@ def describe(results: Results, seconds: float) -> dict[str, str]:
         "Served": f"{len(results.ttfts_s):,}",
         "Of those, in target": f"{results.in_target / max(len(results.ttfts_s), 1):.1%}",
         "Not served": refusals or "0",
+        "Tokens in an event": f"{results.tokens / max(results.events, 1):.1f}",
         "TTFT: p50, p99": percentiles(results.ttfts_s),
         "TPOT: p50, p99": percentiles(results.tpots_s),
         "A stream's longest gap: p50, p99": percentiles(results.longest_gaps_s),
@@ -156,16 +177,18 @@ def describe(results: Results, seconds: float) -> dict[str, str]:
 
 async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
     figures: dict[str, str] = {}
-    slo = {"ttft": TTFT_S, "tpot": TPOT_S}
+    slo = {"ttft": TTFT_S, "tpot": TPOT_S, "itl": options.itl}
     route = {"slo": slo, "queue_timeout": options.queue_timeout, "min_share": 0}
     async with contextlib.AsyncExitStack() as stack:
-        backends = await stack.enter_async_context(fleet(BACKENDS, STEP_S))
+        backends = await stack.enter_async_context(fleet(BACKENDS, STEP_S, mode != "unbatched"))
+        mode = "observe" if mode == "observe" else "enforce"
         config = {"mode": mode, "pools": {"main": pool_of(backends)}, "routes": [route]}
         weir = await stack.enter_async_context(serving(config))
+        stack.enter_context(on_cores_apart(weir))
         if options.cpu_limit < 1:
             stack.callback(asyncio.create_task(throttle(weir, options.cpu_limit)).cancel)
         async with asyncio.timeout(options.seconds + 180), asyncio.TaskGroup() as requests:
-            clients = Clients(weir, requests)
+            clients = Clients(weir, requests, options.itl or GAP_S)
             before = await clients.offer(LIGHT_TOKENS_PER_S, LIGHT_S)
             statuses = [await weir.status()]
             await clients.offer(options.offered, SETTLING_S)
@@ -186,6 +209,7 @@ async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
         "Light load before and after, in target": (
             f"{(before.in_target + after.in_target) / light_sent:.1%}"
         ),
+        "Tokens in an event, after": f"{after.tokens / max(after.events, 1):.1f}",
         "Learned step: before, during, after": ", ".join(f"{ms:.1f}" for ms in steps_ms) + " ms",
         "Learned prompt tokens/s: the same": ", ".join(f"{rate:.0f}" for rate in prefill_rates),
         "Ejections": str(ejections),
@@ -196,11 +220,12 @@ async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--offered", type=float, default=100_000, help="tokens a second")
+    parser.add_argument("--offered", type=float, default=150_000, help="tokens a second")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--queue-timeout", default=f"{TTFT_S}s")
     parser.add_argument("--cpu-limit", type=float, default=1, help="cores, by stopping the gateway")
-    parser.add_argument("--modes", nargs="+", default=["enforce", "observe"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--itl", type=float, help="seconds, stated on the route")
     options = parser.parse_args()
     raise_open_file_limit()
     columns = {mode: uvloop.run(measure(mode, options)) for mode in options.modes}
@@ -210,6 +235,7 @@ def main() -> None:
     ]
     title = (
         f"{options.offered:,.0f} tokens/s offered, in steps of {STEP_S * 1000:.0f} ms, with "
-        f"targets of {TTFT_S * 1000:.0f} ms TTFT and {TPOT_S * 1000:.0f} ms TPOT"
+        f"targets of {TTFT_S * 1000:.0f} ms TTFT and {TPOT_S * 1000:.0f} ms TPOT, "
+        f"and no gap over {(options.itl or GAP_S) * 1000:.0f} ms"
     )
     print_table(title, rows)

@@ -73,7 +73,8 @@ def generate(exchange: ReplicaExchange, body: RequestFields, driver: Driver) -> 
     answer.reports_cached = settings.prompt_tokens_details
     if body.return_token_ids or body.enable_response_messages:
         answer.prompt_ids = driver.vocabulary.encode(prompts[0])
-    writer = _Writer(exchange, answer, body.stream_interval or settings.stream_interval)
+    asked = body.stream_interval if exchange.path.endswith("/completions") else None
+    writer = _Writer(exchange, answer, max(asked or 1, settings.stream_interval))
     natural = None if body.ignore_eos else output_tokens_for(seed)
     running = []
     for choice, prompt in zip(choices, sequences, strict=True):

@@ -29,6 +29,7 @@ from gateway.proxy.attempt_result import (
     result_for_status,
     timed_out,
 )
+from gateway.proxy.batching import BatchedEvents
 from gateway.proxy.hosted import from_hosted
 from gateway.proxy.outlier_report import OutlierReport
 from gateway.proxy.responder import Responder
@@ -64,6 +65,7 @@ class Attempt:
         self.move_off = resumer.move_off
         self.untold_error = b""  # the backend's own last events, held in case of a resumption
         self.streams = ticket.request.streaming
+        self.batched: BatchedEvents | None = None
         self.committed = False
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[AttemptResult] = self._loop.create_future()
@@ -113,6 +115,8 @@ class Attempt:
     def close(self) -> None:
         """Cancel the timers and the upstream call, which aborts any work left on the backend."""
         self._call.cancel()
+        if self.batched is not None:  # usage has told what the last event held
+            self.backend.events += self.batched.take()
         if self._timer is not None:
             self._timer.cancel()
         if self._confirming is not None:
@@ -141,7 +145,7 @@ class Attempt:
         if self._splice is not None:
             return self._splice.usage(self._reader.usage)
         if self.is_stream:
-            return self._reader.usage
+            return self._reader.usage if self.batched is None else self.batched.usage
         return self._skimmer.usage if self._skimmer else self._whole_usage
 
     @property
@@ -277,7 +281,7 @@ class Attempt:
 
     def _note_output(self, decode_events: int) -> None:
         now = time.monotonic()
-        self.backend.events += decode_events
+        self.backend.events += decode_events if self.batched is None else self.batched.take()
         if self._times_gaps:
             self._services.telemetry.token_gap(self._ticket, now - self.heard_at)
         self.heard_at = now

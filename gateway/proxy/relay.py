@@ -20,6 +20,7 @@ from gateway.http.exchange import CLIENT_LEFT
 from gateway.http.headers import VLLM_PRIORITY, for_backend, rate_limit_headers
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.attempt_result import CUT, INTERRUPTED, AttemptResult
+from gateway.proxy.batching import BatchedEvents, interval_for
 from gateway.proxy.hosted import for_hosted, hosted_path, judge_hosted
 from gateway.proxy.models import load_if_unlisted
 from gateway.proxy.refusals import refusal_for
@@ -193,7 +194,9 @@ class Relay:
         assert resumer is not None and ticket is not None and ticket.lease is not None
         backend, fallback = ticket.lease.backend, ticket.lease.fallback
         hosted = services.fleet.is_hosted(backend)
-        metered = self._tenant is not None
+        intervals = services.controller.limiter.intervals
+        interval = interval_for(services, ticket, body) if intervals.wanted > 1 else None
+        metered = self._tenant is not None or interval is not None
 
         def on_commit() -> None:
             if not fallback:  # whose model may count tokens in another way
@@ -209,9 +212,12 @@ class Relay:
         priority = None if dialect is Dialect.MESSAGES else self._priority(ticket)
         stored_on = None if hosted else backend.name
         forwarded = body.forward(ticket.model, priority, metered, stored_on, salted=not hosted)
-        resumer.keep(backend, forwarded)
+        resumer.keep(backend, forwarded, interval.tokens if interval else 1)
         reader = StreamReader(dialect, ticket.request.sequences, metered and not body.wants_usage)
         attempt = Attempt(services, self._responder, resumer, reader, dialect, on_commit)
+        if interval is not None:  # what is kept lacks it, as another backend may not take it
+            forwarded = body.forward(ticket.model, priority, True, stored_on, True, interval.tokens)
+            attempt.batched = BatchedEvents(interval, reader, intervals)
         self._attempt = resumer.leg = attempt
         # It is kept until the commit, for a retry.
         services.uploads.hold(self._exchange, self._tenant, len(body.raw))

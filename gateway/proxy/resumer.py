@@ -54,10 +54,13 @@ class Resumer:
         self._fits: bool | None = None  # whether the request allows it, once that was asked
         self._weights: str | None = None
         self._failed: frozenset[str] = frozenset()  # since the answer last got on
+        self._stream_interval = 1  # on its first lease
+        self._batched_tokens = 0  # that the client got there, beyond one for each event
 
-    def keep(self, backend: Backend, forwarded: bytes) -> None:
+    def keep(self, backend: Backend, forwarded: bytes, stream_interval: int) -> None:
         """The request is being sent from its start."""
         self._drop()
+        self._stream_interval = stream_interval
         body, kept = self._body, self._services.kept
         if not self._may_keep() or self._services.fleet.is_hosted(backend):
             return
@@ -167,7 +170,10 @@ class Resumer:
     def _delivered(self) -> int:
         assert self.kept is not None
         self._weights = self._weights or self._weights_of(self._backend)
-        return max(self.kept.transcript.outputs, 1)
+        outputs = max(self.kept.transcript.outputs, 1)
+        if not self.ticket.carried_tokens:
+            self._batched_tokens = (outputs - 1) * (self._stream_interval - 1)
+        return outputs + self._batched_tokens
 
     def _sent_request(self) -> SentRequest:
         if self.kept is None:

@@ -51,6 +51,10 @@ class Body:
     def prefix_scope(self) -> int:
         return prefix_scope(self.served_model, self._measure.cache_scope)
 
+    @property
+    def batchable(self) -> bool:
+        return self._measure.batchable and self.request.sequences == 1
+
     def forward(
         self,
         model: str | None = None,
@@ -58,6 +62,7 @@ class Body:
         include_usage: bool = False,
         stored_on: str | None = None,
         salted: bool = True,
+        stream_interval: int | None = None,
     ) -> bytes:
         """The body for the backend: the client's own bytes unless something must change.
 
@@ -72,6 +77,8 @@ class Body:
             edits["model"] = encode(model)
         if priority is not None:
             edits["priority"] = encode(priority)
+        if stream_interval is not None:
+            edits["stream_interval"] = encode(stream_interval)
         if not salted:
             edits["cache_salt"] = None
         elif measure.salt is not None:

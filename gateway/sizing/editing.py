@@ -61,7 +61,7 @@ def take_apart(raw: bytes, *, to_keep: bool = False) -> Members:
         values.pop(name, None)
     editable: dict[str, bytes] = {
         name: bytes(values.pop(name))
-        for name in ("model", "cache_salt", "stream_options", "request_id")
+        for name in ("model", "cache_salt", "stream_options", "stream_interval", "request_id")
         if name in values
     }
     largest = None

@@ -36,6 +36,7 @@ class Measure:
     stream: bool = False
     wants_usage: bool = False
     beam_search: bool = False
+    batchable: bool = False  # the gateway may set its `stream_interval`
     prompts: int = 1
     n: int = 1
     max_tokens: int | None = None
@@ -191,5 +192,10 @@ def _read_options(api: Api, fields: dict[str, Any], result: Measure) -> None:
     options = fields.get("stream_options")
     asked = isinstance(options, dict) and is_true(options.get("include_usage"))
     result.wants_usage = asked or not result.stream
+    if result.stream and api.work is GpuWork.GENERATE and fields.get("stream_interval") is None:
+        # A tool call's arguments depend on a parser, which may count on one token at a time.
+        result.batchable = not (
+            fields.get("tools") or fields.get("functions") or result.beam_search
+        )
     if api.work is not GpuWork.UNKNOWN:
         result.truncate_tokens = as_count(fields.get("truncate_prompt_tokens"))

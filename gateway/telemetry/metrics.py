@@ -306,6 +306,7 @@ def _gateway(status: Status, telemetry: Telemetry) -> Iterator[str]:
     yield _family("notice", "1 while admission has this notice for the operator.", notices.items())
     yield _single("event_loop_lag_seconds", "The worst recent lag.", status.loop_lag_s)
     yield _single("event_loop_busy_ratio", "The part of its time that it works.", status.loop_busy)
+    yield _single("stream_interval_tokens", "Asked for in each event.", status.stream_interval)
     yield _single("log_lines_dropped_total", "Lines lost to a blocked log.", dropped_lines_total())
     unrecorded = telemetry.recorder.dropped_total if telemetry.recorder else None
     yield _single("recording_requests_dropped_total", "Requests left out of the trace.", unrecorded)

@@ -80,6 +80,7 @@ async def take_snapshot(gateway: GatewayParts) -> Status:
         reloads=telemetry.reloads if gateway.config_path else None,
         loop_lag_s=controller.loop.worst_s(now - LAG_SHOWN_S, now),
         loop_busy=controller.loop.busy,
+        stream_interval=controller.limiter.intervals.last_asked(now),
     )
     return replace(status, diagnosis=diagnose(status))
 

@@ -143,6 +143,7 @@ class Status:
     reloads: Reloads | None  # None when there is no file to reload
     loop_lag_s: float  # the worst of the last few seconds
     loop_busy: float  # the part of its time that the event loop works, 0 to 1
+    stream_interval: int = 1  # the tokens in an event that it lately asked for, to spare its CPU
 
     @property
     def gateways(self) -> int:

@@ -73,6 +73,9 @@ def _lag(status: Status) -> Iterator[Finding]:
     """Report event-loop load too low for the gateway gate, as it can still miss a tight TPOT."""
     if is_out_of_cpu(status):
         return
+    if (tokens := status.stream_interval) > 1:
+        summary = f"To spare its own CPU, the gateway asks for {tokens} tokens in each event."
+        yield Finding(Severity.INFO, summary, "For smoother streams, add a gateway or set slo.itl.")
     if status.loop_busy >= NOTABLE_LOOP_BUSY:
         summary = f"The gateway's event loop is {percent(status.loop_busy)} busy."
         yield Finding(Severity.INFO, summary, "It has little room for a burst: add a gateway.")

@@ -10,6 +10,7 @@ from backends import manager
 from capacity.replica.lengths import seed_for
 from tests.harness import WEIR, Program, chat, wait_until
 from tests.long_answers import APIS
+from tests.pressure import press, takes_interval
 from tests.scripted import ROLE, error, outcomes, token
 
 TOKENS = 40
@@ -64,6 +65,24 @@ async def test_each_apis_answer_is_that_of_an_unbroken_run(fleet, fault):
         assert weir.controller.quotas["t"].tokens_total == 2 * sum(reading.usage)
 
     await asyncio.gather(*map(run, APIS))
+
+
+async def test_an_answer_with_four_tokens_in_each_event_goes_on_from_all_of_them(fleet):
+    weir = await fleet()
+    press(weir, 4)
+    await wait_until(lambda: takes_interval(weir))
+    reading, task = weir.readers.start("chat", TOKENS)
+    victim = await freeze_after(weir, 14)
+    await wait_until(lambda: reading.events > 4)
+    await victim.kill()
+    await task
+    assert await outcomes(weir, 1) == {"completed": 1}
+    (ticket,), (survivor,) = weir.ended, set(weir.replicas) - {victim}
+    continued = next(json.loads(r.body) for r in survivor.requests if b"kv_transfer" in r.body)
+    assert "stream_interval" not in continued
+    assert ticket.carried_tokens == TOKENS - continued["max_completion_tokens"] >= 13
+    assert ticket.output_tokens == TOKENS
+    assert reading == await weir.readers.read("chat", TOKENS)
 
 
 async def test_a_client_that_asked_for_no_usage_sees_none_and_one_ending(fleet, http):
