@@ -3,7 +3,7 @@
     python -m benchmarks usage-speed [--lines 10000000]
 
 The log is made up: thirty days, a hundred tenants, and an event among every hundred lines.
-The ten files are links to one, so the page cache holds them and the disk is not measured.
+A tenth of it is read from the page cache and the whole from a pipe, so no disk is measured.
 """
 
 import argparse
@@ -63,16 +63,24 @@ def blocks(lines: int) -> Iterator[bytes]:
     texts = [
         EVENT if n % 100 == 99 else msgspec.json.encode(request(rng)) for n in range(BLOCK_LINES)
     ]
+    ending = b',"log_id":"0123456789abcdef","log_line":%d}'
+    texts = [text if text is EVENT else text[:-1] + ending for text in texts]
     block, count = b"\n".join([*texts, b""]), lines // BLOCK_LINES
+    numbered = BLOCK_LINES - texts.count(EVENT)
     for number in range(count):
         at = START + timedelta(days=30) * number / count
-        yield block.replace(b"2026-03-01T00:00:00Z", f"{at:%FT%T.%fZ}".encode())
+        text = block % tuple(range(number * numbered + 1, (number + 1) * numbered + 1))
+        yield text.replace(b"2026-03-01T00:00:00Z", f"{at:%FT%T.%fZ}".encode())
 
 
-def measure(name: str, lines: int, command: list[str]) -> dict[str, str]:
+def measure(name: str, lines: int, command: list[str], piped: bool = False) -> dict[str, str]:
     began = time.monotonic()
-    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
+    with subprocess.Popen(
+        [sys.executable, *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        assert process.stdin is not None and process.stdout is not None
+        process.stdin.writelines(blocks(lines) if piped else ())
+        process.stdin.close()
         output = process.stdout.read()
         _, _, used = os.wait4(process.pid, 0)
     seconds = time.monotonic() - began
@@ -88,21 +96,19 @@ def measure(name: str, lines: int, command: list[str]) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--lines", type=int, default=10_000_000, help="in ten files")
+    parser.add_argument("--lines", type=int, default=10_000_000)
     tenth = parser.parse_args().lines // 10
     weir = ["-m", "gateway", "usage", "--json", "--by", "tenant,model,route,day"]
     with tempfile.TemporaryDirectory() as directory:
-        logs, packed = [f"{directory}/{number}.log" for number in range(10)], f"{directory}/0.gz"
-        with open(logs[0], "wb") as plain, gzip.open(packed, "wb", 1) as compressed:
+        log, packed = f"{directory}/access.log", f"{directory}/access.gz"
+        with open(log, "wb") as plain, gzip.open(packed, "wb", 1) as compressed:
             for block in blocks(tenth):
                 plain.write(block)
                 compressed.write(block)
-        for log in logs[1:]:
-            os.link(logs[0], log)
         rows = [
-            measure("json.loads, one sum", tenth, ["-c", RIVAL, logs[0]]),
-            measure("weir usage", tenth, [*weir, logs[0]]),
+            measure("json.loads, one sum", tenth, ["-c", RIVAL, log]),
+            measure("weir usage", tenth, [*weir, log]),
             measure("weir usage, gzip", tenth, [*weir, packed]),
-            measure("weir usage", 10 * tenth, [*weir, *logs]),
+            measure("weir usage, a pipe", 10 * tenth, weir, piped=True),
         ]
     print_table("Reading an access log, by tenant, model, route and day", rows)

@@ -10,6 +10,7 @@ from capacity.readers.columns import is_log
 from capacity.readers.text import Row, TraceError
 
 _Object = dict[str, Any]
+_BLOCKED = "The log was blocked for a time, and requests that it only totals are left out."
 _GUIDELLM_OUTCOMES = {
     "successful": Outcome.COMPLETED,
     "errored": Outcome.BACKEND_FAILED,
@@ -28,6 +29,10 @@ def requests_in(path: Path, objects: Iterator[Row], notes: list[str]) -> Iterato
                 rows = list(_listed(found, f"{path}:{number}"))
             elif "level" in found and "logger" in found and not is_log(list(found)):
                 rows = []  # one of the gateway's events, in the same file as its access log
+            elif "merged_requests" in found:
+                rows = []
+                if _BLOCKED not in notes:
+                    notes.append(_BLOCKED)
             else:
                 rows = [found]
         except (KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -60,6 +60,9 @@ class Decision(msgspec.Struct, omit_defaults=True, gc=False):
     gate_needed: float | None = None
     gate_limit: float | None = None
     would: str | None = None
+    merged_requests: int = 0  # on a line that totals those whose own lines were dropped
+    log_id: str | None = None  # new at each start
+    log_line: int | None = None
 
     def note_denial(self, denial: Denial | None) -> None:
         if denial is not None:

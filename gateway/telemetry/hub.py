@@ -18,9 +18,10 @@ from admission.denial import QUOTA
 from admission.request import Outcome, Ticket
 from admission.status import NoticeKind
 from backends.protocol.errors import Refusal
+from gateway.telemetry.access_log import AccessLog
 from gateway.telemetry.decisions import Decision, decision_for, new_decision
 from gateway.telemetry.history import STEP_S, History, RouteNow
-from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, encodable, encode_json, writer_for
+from gateway.telemetry.logs import EXIT_FLUSH_S, STDOUT, encodable, writer_for
 from gateway.telemetry.recent import Decisions
 from gateway.telemetry.status import Reloads
 from gateway.telemetry.tally import NO_ROUTE, Counts, Tally
@@ -50,6 +51,7 @@ class Telemetry:
         self._controller = controller
         self._notices_logged: set[tuple[NoticeKind, str]] = set()
         self._access_writer = writer_for(STDOUT)
+        self._access = AccessLog(self._access_writer)
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
@@ -58,6 +60,7 @@ class Telemetry:
     async def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        self._access.end()
         await asyncio.to_thread(self._access_writer.flush, EXIT_FLUSH_S)
 
     def record(
@@ -135,6 +138,7 @@ class Telemetry:
 
     def step(self, now: float) -> None:
         """Add a point to the history, and log the notices that have appeared."""
+        self._access.write_totals()
         self.tally.follow(self._controller.policy)
         targets = {route.name: route.slo for route in self._controller.policy.routes}
         routes = {
@@ -179,4 +183,4 @@ class Telemetry:
         self.history.gathering.add(decision, denial, ticket, detail)
         self.decisions.add(decision)
         if self.access_log:
-            self._access_writer.write(encode_json(decision))
+            self._access.write(decision)

@@ -1,5 +1,6 @@
 """Writes lines to a file descriptor from a thread, so that a blocked reader stalls no stream."""
 
+import errno
 import os
 import select
 import threading
@@ -24,16 +25,21 @@ class LineWriter:
         self._changed = threading.Condition(self._lock)
         threading.Thread(target=self._run, name="weir-log", daemon=True).start()
 
-    def write(self, line: bytes) -> None:
-        """Queue one line, given without its line ending."""
+    @property
+    def is_full(self) -> bool:
+        return self._pending_bytes >= self._max_pending_bytes
+
+    def write(self, line: bytes, even_if_full: bool = False) -> bool:
+        """Queue one line, given without its line ending. False if it was dropped."""
         with self._lock:
-            if self._pending_bytes >= self._max_pending_bytes:
+            if self._pending_bytes >= self._max_pending_bytes and not even_if_full:
                 self.dropped_total += 1
-                return
+                return False
             self._pending.append(line)
             self._pending_bytes += len(line) + 1
             if len(self._pending) == 1:
                 self._changed.notify_all()
+            return True
 
     def flush(self, timeout_s: float) -> bool:
         """Wait for the backlog to be written. False if the reader is still blocked."""
@@ -55,13 +61,15 @@ class LineWriter:
                 self._changed.notify_all()
 
     def _write_all(self, data: bytes) -> int:
-        """Returns the number of lines lost to a closed pipe or a full disk."""
+        """Returns the number of lines lost to a closed pipe. A full disk only blocks the log."""
         rest = memoryview(data)
         while rest:
             try:
                 rest = rest[os.write(self._fd, rest) :]
             except BlockingIOError:
                 select.select([], [self._fd], [])
-            except OSError:
-                return bytes(rest).count(b"\n")
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    return bytes(rest).count(b"\n")
+                time.sleep(GATHER_S)
         return 0

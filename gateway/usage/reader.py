@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Generic
 
 import msgspec
 
 from gateway.telemetry.logs import printable
+from gateway.usage.seen import MOST_PAGES, Line, SeenLines
 
 STDIN = "-"
 _BLOCK_BYTES = 2**16  # with what is decoded from it, it stays in the processor's cache
@@ -25,7 +26,6 @@ _PREFIX = re.compile(rb"""[^{"']{1,512}(?=\{)""")
 _ACCESS_LINE = re.compile(rb'\{"time": ?"[^"]*", ?"request_id"')
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Line = TypeVar("Line")
 
 
 class LogError(Exception):
@@ -55,10 +55,13 @@ class Entry(msgspec.Struct, gc=False):
     output_tokens: Count = 0
     estimated: bool = False
     gpu_seconds: float | None = None
+    merged_requests: Count = 0
+    log_id: str | None = None
+    log_line: int | None = None
 
 
 class LogReader(Generic[Line]):
-    """Gives the lines that decode as one type, a block at a time, so memory stays constant."""
+    """Gives the lines that decode as one type, each once, and a block at a time to spare memory."""
 
     def __init__(self, sources: Sequence[str], kind: type[Line]) -> None:
         self.warnings: list[str] = []
@@ -69,7 +72,7 @@ class LogReader(Generic[Line]):
 
     def blocks(self, containing: bytes = b"") -> Iterator[list[Line]]:
         """With `containing`, lines that lack those bytes are not decoded."""
-        empty = []
+        empty, seen = [], SeenLines()
         for source in self._sources:
             name = "standard input" if source == STDIN else source
             found = damaged = 0
@@ -79,7 +82,9 @@ class LogReader(Generic[Line]):
                     lines = [line for line in lines if containing in line]
                 decoded, failures = self._decode_all(lines)
                 found, damaged = found or len(decoded), damaged + failures
-                yield decoded
+                yield seen.new_among(decoded)
+                if seen.open_pages > MOST_PAGES:
+                    raise LogError("These logs have too many gaps to check. Give fewer at a time.")
             if damaged:
                 self.warnings.append(f"{name}: {damaged:,} damaged access-log lines are left out.")
             if not found:
@@ -90,6 +95,12 @@ class LogReader(Generic[Line]):
                 " standard output, as JSON in UTF-8, unless logging.access is off."
             )
         self.warnings += [f"{name} has no access-log line." for name in empty]
+        if seen.repeats:
+            self.warnings.append(f"{seen.repeats:,} repeated lines are counted once.")
+        if not containing and (missing := seen.missing()):
+            self.warnings.append(
+                f"{missing:,} lines are missing, by their numbers. Is a file left out?"
+            )
 
     def _decode_all(self, lines: list[bytes]) -> tuple[list[Line], int]:
         decode, decoded, damaged = self._decode, [], 0

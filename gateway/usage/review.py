@@ -52,11 +52,12 @@ def review_hour(blocks: Iterable[list[Decision]], period: Period, tenant: str | 
         label = f"would be {each.would}".replace("_", " ") if each.is_in_target else label_of(each)
         whose = each.tenant if each.gate == "quota" else None
         key = (label, each.route, whose, each.setting or each.gate or each.backend)
+        count = each.merged_requests or 1
         if (kind := kinds.get(key)) is not None:
-            kind.requests, kind.first_at = kind.requests + 1, min(kind.first_at, each.time)
+            kind.requests, kind.first_at = kind.requests + count, min(kind.first_at, each.time)
             kind.latest = each if each.time >= kind.latest.time else kind.latest
         elif len(kinds) < MOST_KINDS:
-            kinds[key] = ProblemKind(*key, 1, each.time, each)
+            kinds[key] = ProblemKind(*key, count, each.time, each)
     review.stretches = dict(sorted(review.stretches.items()))
     review.total = UsageTotals.of(list(review.stretches.values()))
     review.problems = sorted(kinds.values(), key=lambda kind: -kind.requests)

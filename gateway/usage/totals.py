@@ -44,22 +44,23 @@ class UsageTotals:
     estimated_requests: int = 0  # charged by Weir's counts, and not the engine's
 
     def add(self, entry: Entry) -> None:
-        self.requests += 1
+        count = entry.merged_requests or 1
+        self.requests += count
         outcome = entry.outcome
         if outcome == _COMPLETED:
-            self.completed += 1
-            self.in_target += entry.in_target is not False
+            self.completed += count
+            self.in_target += 0 if entry.in_target is False else count
         elif outcome in _SHEDS:
-            self.shed += 1
+            self.shed += count
         elif outcome in _FAILURES:
-            self.failed += 1
-        else:
-            self.abandoned += entry.abandoned
+            self.failed += count
+        elif entry.abandoned:
+            self.abandoned += count
         if entry.gpu_seconds is not None:
             self.gpu_seconds += entry.gpu_seconds
-            self.estimated_requests += entry.estimated
+            self.estimated_requests += count if entry.estimated else 0
         elif entry.backend is not None and (outcome in _WORKED or entry.output_tokens):
-            self.estimated_requests += 1  # version 0.1 logged no charge, and only estimates
+            self.estimated_requests += count  # version 0.1 logged no charge, and only estimates
         else:
             return
         self.input_tokens += entry.prompt_tokens

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -47,6 +48,22 @@ def test_a_reader_that_has_gone_costs_only_the_lines():
     assert writer.flush(PATIENCE_S)
     assert writer.dropped_total == 2
     os.close(write_end)
+
+
+def test_lines_wait_for_room_on_a_full_disk(tmp_path, monkeypatch):
+    real_write, errors = os.write, [OSError(errno.ENOSPC, "No space left on device")]
+    with (tmp_path / "log").open("wb") as file:
+
+        def write(fd, data):
+            if fd == file.fileno() and errors:
+                raise errors.pop()
+            return real_write(fd, data)
+
+        monkeypatch.setattr(os, "write", write)
+        writer = LineWriter(file.fileno())
+        writer.write(b"one")
+        assert writer.flush(PATIENCE_S)
+    assert (tmp_path / "log").read_bytes() == b"one\n"
 
 
 def logged(format, statements):
