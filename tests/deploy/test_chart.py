@@ -131,7 +131,7 @@ def test_the_ingress_waits_longer_than_weir_and_reaches_only_the_client_port(pro
     patience_s = ingress["metadata"]["annotations"][
         "nginx.ingress.kubernetes.io/proxy-read-timeout"
     ]
-    route = settings_from_text(POOLS).policy.routes[0]
+    route = settings_from_text(POOLS + "routes: [{background: true}]").policy.routes[0]
     assert int(patience_s) > route.queue_timeout_s + Timeouts().response_s
     [path] = ingress["spec"]["rules"][0]["http"]["paths"]
     service = production[f"Service/{path['backend']['service']['name']}"]
@@ -146,6 +146,12 @@ def test_the_http_route_cuts_no_stream_and_reaches_only_the_client_port():
     [backend] = rule["backendRefs"]
     [port] = objects[f"Service/{backend['name']}"]["spec"]["ports"]
     assert (port["port"], port["targetPort"]) == (backend["port"], "http")
+
+
+def test_by_default_it_watches_pods_so_that_one_that_terminates_is_drained():
+    objects = render()
+    assert "k8s+http://vllm" in config_of(objects)
+    assert "Role/weir" in objects
 
 
 def test_only_k8s_backends_bring_a_token_and_rights_in_their_own_namespaces():

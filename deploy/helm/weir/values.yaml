@@ -13,7 +13,7 @@ imagePullSecrets: []
 config: |
   pools:
     default:
-      backends: [dns+http://vllm:8000] # a headless Service. k8s+http://vllm watches any Service
+      backends: [k8s+http://vllm:8000] # the Service vllm, and its pods' port
 
 # A Secret whose keys appear as files beside the configuration, which names them as {file: KEY}.
 secret:
@@ -45,8 +45,9 @@ ingress:
     nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
     # No limit here: Weir has one, and its 413 is in the API's own format.
     nginx.ingress.kubernetes.io/proxy-body-size: "0"
-    # An answer that does not stream is silent for its queue_timeout plus timeouts.response.
-    nginx.ingress.kubernetes.io/proxy-read-timeout: "3700"
+    # An answer that does not stream is silent for its queue_timeout plus timeouts.response:
+    # by default, up to seven hours on a background route.
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "25300"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "120"
 
 # The same through the Gateway API.
