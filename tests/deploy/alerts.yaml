@@ -160,6 +160,24 @@ tests:
           - {labels: '{alertname="WeirCacheThrashing", pool="agents"}', value: 1}
           - {labels: '{alertname="WeirDiscoveryFailing"}', value: 1}
 
+  - name: a pool of one is short only if its load needs more, or it has lost a replica
+    interval: 1m
+    input_series:
+      - *a
+      - {series: 'weir_autoscaling_spare_replicas{job="weir", instance="a"}', values: 1x130}
+      - {series: 'weir_pool_backends{job="weir", instance="a", pool="calm"}', values: 1x130}
+      - {series: 'weir_pool_replicas_wanted{job="weir", instance="a", pool="calm"}', values: 2x130}
+      - {series: 'weir_pool_backends{job="weir", instance="a", pool="busy"}', values: 1x130}
+      - {series: 'weir_pool_replicas_wanted{job="weir", instance="a", pool="busy"}', values: 3x130}
+      - {series: 'weir_pool_backends{job="weir", instance="a", pool="shrunk"}', values: 2x80 1x50}
+      - {series: 'weir_pool_replicas_wanted{job="weir", instance="a", pool="shrunk"}', values: 2x130}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 125m
+        exp_samples:
+          - {labels: '{alertname="WeirPoolNeedsReplicas", pool="busy"}', value: 1}
+          - {labels: '{alertname="WeirPoolNeedsReplicas", pool="shrunk"}', value: 1}
+
   - name: a pool at zero is down only once it has failed to start for a quarter of an hour
     interval: 1m
     input_series:

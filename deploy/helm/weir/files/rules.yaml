@@ -111,12 +111,19 @@ groups:
           summary: Pool {{ $labels.pool }} has no backend in service.
           runbook_url: docs/runbook.md#weirpooldown
       # A backend that is down or drained has an alert of its own, and is not cured by a new one.
+      # A pool that is run with one replica has no spare by design, so only its load counts.
       - alert: WeirPoolNeedsReplicas
         expr: |
           max by (namespace, job, pool) (weir_pool_replicas_wanted{job="weir"})
           - max by (namespace, job, pool) (weir_pool_backends{job="weir"})
           > 0
           unless max by (namespace, job, pool) (weir_pool_routes{job="weir"}) == 0
+          unless (
+            max by (namespace, job, pool) (weir_pool_backends{job="weir"}) == 1
+            and max by (namespace, job, pool) (avg_over_time(weir_pool_backends{job="weir"}[1d])) < 1.5
+            and max by (namespace, job, pool) (weir_pool_replicas_wanted{job="weir"})
+            - on (namespace, job) group_left max by (namespace, job) (weir_autoscaling_spare_replicas{job="weir"}) <= 1
+          )
         for: 30m
         labels: {severity: warning}
         annotations:
