@@ -15,6 +15,8 @@ from starlette.exceptions import HTTPException
 
 from gateway.config.settings import Address
 
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
+
 
 @dataclass(frozen=True, slots=True)
 class Guard:
@@ -43,6 +45,8 @@ class Guard:
                 raise HTTPException(401, message, {"www-authenticate": "Bearer"})
         elif self.on_loopback or self.published_on_loopback:
             _check_host(headers)
+            if any(name in headers for name in _PROXY_HEADERS):
+                raise HTTPException(403, "A call that a proxy forwards needs admin_token set.")
         else:
             raise HTTPException(
                 403,

@@ -110,6 +110,15 @@ async def test_a_page_on_another_origin_changes_nothing(start_gateway, replica, 
     assert (await drain(http, gateway, replica, own)).status_code == 200
 
 
+async def test_with_no_token_a_proxy_gets_only_the_metrics(start_gateway, replica, http):
+    gateway = await start_gateway(config(replica))
+    for name in ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via"):
+        headers = {name: "192.0.2.1"}
+        assert (await drain(http, gateway, replica, headers)).status_code == 403
+        for path, status in {"/api/decisions": 403, "/metrics": 200}.items():
+            assert (await http.get(gateway.admin_url + path, headers=headers)).status_code == status
+
+
 async def statuses(client, gateway, host, authorization=None):
     """What the open pages, the records and the changes get. It tries every route that there is."""
     headers = {"host": host} | ({"authorization": authorization} if authorization else {})
