@@ -1,7 +1,7 @@
 """Turns an arrival into a request with the right number of tokens and the right shared prefix."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -43,6 +43,12 @@ class Wording:
     template_tokens: int = 0
     tokens_per_word: float = 1.0
 
+    def suited_to(self, arrival: Arrival) -> "Wording":
+        """Only completions take a list of prompts, and they have no template."""
+        if arrival.prompts > 1 and self.endpoint is Endpoint.CHAT:
+            return replace(self, endpoint=Endpoint.COMPLETIONS, template_tokens=0)
+        return self
+
     def text(self, arrival: Arrival, hash_tokens: int, salt: str, number: int) -> str:
         """Prompts with one salt share the blocks that their hashes share, and nothing else."""
         words = max(1, self._words_in(arrival.prompt_tokens // arrival.prompts))
@@ -55,7 +61,7 @@ class Wording:
         parts.append(filler(words - written, random.Random(f"{salt} request {number}")))
         return "".join(parts)
 
-    def body(self, arrival: Arrival, text: str) -> bytes:
+    def body(self, arrival: Arrival, text: str, *more_texts: str) -> bytes:
         output_tokens = max(1, arrival.output_tokens)
         fields: dict[str, Any] = chat_body(self.model, text, output_tokens, arrival.max_tokens)
         if self.output_length is not OutputLength.HIDDEN:
@@ -65,10 +71,10 @@ class Wording:
             fields["ignore_eos"] = True
         if self.endpoint is Endpoint.COMPLETIONS:
             del fields["messages"]
-            fields["prompt"] = text
+            fields["prompt"] = [text, *more_texts] if more_texts else text
             fields["max_tokens"] = fields["max_tokens"] or output_tokens  # null would mean 16
-        if arrival.sequences > 1:
-            fields["n"] = arrival.sequences
+        if (choices := arrival.sequences // (1 + len(more_texts))) > 1:
+            fields["n"] = choices
         fields["stream"] = arrival.streaming
         if arrival.streaming:
             fields["stream_options"] = {"include_usage": True}

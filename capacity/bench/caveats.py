@@ -105,7 +105,7 @@ def _of_lengths(answers: Sequence[TimedResult], server: Server) -> Iterator[str]
     lengths = {
         "Prompts": (
             sum(answer.prompt_tokens or 0 for answer in counted),
-            sum(answer.arrival.prompt_tokens // answer.arrival.prompts for answer in counted),
+            sum(answer.arrival.prompt_tokens for answer in counted),
         ),
         "Answers": (
             sum(answer.output_tokens for answer in counted),

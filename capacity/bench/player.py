@@ -136,8 +136,11 @@ class Player:
             task.add_done_callback(self._in_flight.pop)
 
     def _body(self, arrival: Arrival, salt: str, number: int) -> bytes:
-        wording, hash_tokens = self._server.wording, self._traffic.schedule.hash_tokens
-        return wording.body(arrival, wording.text(arrival, hash_tokens, salt, number))
+        wording = self._server.wording.suited_to(arrival)
+        hash_tokens = self._traffic.schedule.hash_tokens
+        salts = [salt, *(f"{salt} prompt {index}" for index in range(1, arrival.prompts))]
+        texts = [wording.text(arrival, hash_tokens, each, number) for each in salts]
+        return wording.body(arrival, *texts)
 
     async def _follow(self, client: Client, salt: str, number: int) -> None:
         while True:
@@ -169,7 +172,10 @@ class Player:
         return exchange.ended.result()
 
     async def _try(self, arrival: Arrival, body: bytes, headers: Headers) -> BenchExchange:
-        endpoint, timeout_s = self._server.wording.endpoint, self._client.timeout_s
+        endpoint, timeout_s = (
+            self._server.wording.suited_to(arrival).endpoint,
+            self._client.timeout_s,
+        )
         exchange = BenchExchange(endpoint.dialect, arrival.streaming, arrival.sequences)
         if len(self._in_flight) > MAX_IN_FLIGHT:
             exchange.end(Outcome.BACKEND_FAILED, f"not sent: {MAX_IN_FLIGHT:,} were in flight")

@@ -79,6 +79,8 @@ def blocks(record: Record) -> Iterator[Block]:
     yield Text(describe_targets(record.targets))
     if server.wording.output_length is OutputLength.CAPPED:
         yield Text("ignore_eos was not sent, so answers may end before the schedule says.")
+    if server.wording.output_length is OutputLength.EXACT and server.is_weir:
+        yield Text("Weir was told each answer's length, which helps it where the KV cache binds.")
     if len(measurements) > 1:
         yield from _sweep(record)
     held, broke = bracket(measurements)

@@ -20,6 +20,7 @@ DEFAULT_TIMEOUT_S = 600.0  # the OpenAI SDK's
 CONNECT_TIMEOUT_S = 30.0  # an overloaded server accepts late, and that belongs in its TTFT
 _PROBE_TIMEOUT_S = 120.0  # a first request may wait for kernels to compile
 _PROBE_WORDS = (64, 320)  # two lengths separate the template's tokens from the text's
+_HIDDEN_PROBE_TOKENS = (3, 6)  # a real model might end at one of them by chance
 _API_SUFFIXES = ("/v1/chat/completions", "/v1/completions", "/v1", "/metrics")
 
 
@@ -34,7 +35,7 @@ class BenchClient:
     url: str
     model: str | None = None
     endpoint: Endpoint = Endpoint.CHAT
-    output_length: OutputLength = OutputLength.EXACT
+    output_length: OutputLength | None = OutputLength.EXACT  # None hides it if the server allows
     api_key: str | None = field(default=None, repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     session_header: str | None = None
@@ -81,7 +82,9 @@ async def meet(client: BenchClient) -> Server:
         model = client.model or models.base
         if model is None:
             raise BenchError(f"{client.url} lists no model at /v1/models; give --model")
-        wording = Wording(model, client.endpoint, client.output_length)
+        wording = Wording(model, client.endpoint, client.output_length or OutputLength.HIDDEN)
+        if client.output_length is None and not await _obeys_seed(upstream, client, wording):
+            wording = replace(wording, output_length=OutputLength.EXACT)
         wording, is_weir = await _calibrated(upstream, client, wording)
         version = None if is_weir else await _version(upstream, client)
     root = models.cards.get(model, {}).get("root")
@@ -108,6 +111,16 @@ async def _version(upstream: Upstream, client: BenchClient) -> str | None:
     return None
 
 
+async def _obeys_seed(upstream: Upstream, client: BenchClient, wording: Wording) -> bool:
+    for tokens in _HIDDEN_PROBE_TOKENS:
+        answer = await _probe(upstream, client, wording, _PROBE_WORDS[0], tokens, tokens + 2)
+        if answer.ended.result() is Outcome.BACKEND_TIMEOUT:
+            raise BenchError(f"a first request to {client.url} failed: {answer.error}")
+        if answer.usage.output_tokens != tokens:
+            return False
+    return True
+
+
 async def _calibrated(
     upstream: Upstream, client: BenchClient, wording: Wording
 ) -> tuple[Wording, bool]:
@@ -132,9 +145,15 @@ async def _calibrated(
 
 
 async def _probe(
-    upstream: Upstream, client: BenchClient, wording: Wording, words: int
+    upstream: Upstream,
+    client: BenchClient,
+    wording: Wording,
+    words: int,
+    output_tokens: int = 1,
+    max_tokens: int = 1,
 ) -> BenchExchange:
-    body = wording.body(Arrival(0, words, 1, max_tokens=1), filler(words, random.Random(words)))
+    arrival = Arrival(0, words, output_tokens, max_tokens=max_tokens)
+    body = wording.body(arrival, filler(words, random.Random(words)))
     exchange = BenchExchange(wording.endpoint.dialect, streaming=True, sequences=1)
     path = wording.endpoint.path.encode()
     call = upstream.send(b"POST", path, client.request_headers(), body, exchange)

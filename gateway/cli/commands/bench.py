@@ -73,6 +73,7 @@ class _ServerFlags(RequestFlags):
         client = BenchClient(
             base_url(url),
             self.model,
+            output_length=None,
             headers=dict(map(_header, self.header or [])),
             session_header=self.session_header and _header(f"{self.session_header}:")[0],
             timeout_s=self.timeout or DEFAULT_TIMEOUT_S,

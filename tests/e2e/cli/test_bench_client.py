@@ -49,6 +49,26 @@ async def test_the_server_counts_the_tokens_that_were_asked_for(
     assert counted == {(64, 9), (3000, 21), (700, 5)}
 
 
+async def test_lengths_are_hidden_from_a_gateway_if_the_engine_obeys_the_seed(
+    start_replica, start_gateway, monkeypatch
+):
+    gateway = await start_gateway(f"pools: {{main: {(await start_replica()).url}}}")
+    client = BenchClient(gateway.url, output_length=None)
+    assert (await meet(client)).wording.output_length is OutputLength.HIDDEN
+    monkeypatch.setattr("capacity.prompts.seed_for", lambda _: 1)  # as a real model takes it
+    assert (await meet(client)).wording.output_length is OutputLength.EXACT
+
+
+@pytest.mark.parametrize("endpoint", Endpoint)
+async def test_every_prompt_of_a_list_is_prefilled(start_replica, endpoint):
+    replica = await start_replica()
+    arrival = Arrival(0, 900, 5, prompts=3, sequences=6)
+    player = await player_for(replica.url, [arrival], endpoint=endpoint)
+    measurement = await player.play(1)
+    assert [(each.prompt_tokens, each.output_tokens) for each in player.answers] == [(900, 5)]
+    assert "schedule asked for" not in " ".join(measurement.warnings)
+
+
 async def test_requests_keep_leaving_while_the_server_answers_none(start_replica):
     replica = await start_replica()
     player = await player_for(replica.url, [Arrival(n / 1000, 50, 2) for n in range(150)])
