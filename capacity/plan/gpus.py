@@ -30,6 +30,11 @@ class Gpu:
         return self.name.startswith("mi3")
 
     @property
+    def is_sm100(self) -> bool:
+        """The data centre's Blackwell cards, and not the RTX ones."""
+        return self.name.startswith(("b200", "b300"))
+
+    @property
     def default_limits(self) -> tuple[int, int]:
         """vLLM's default `max_num_seqs` and `max_num_batched_tokens` on this GPU."""
         if self.memory_gib >= 160:

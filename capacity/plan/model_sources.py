@@ -12,6 +12,7 @@ from typing import Any
 
 from capacity.plan.checkpoint.config import read_model
 from capacity.plan.errors import PlanError
+from capacity.plan.gpus import Gpu
 from capacity.plan.model.precision import kv_value_bytes, weight_precision
 from capacity.plan.model.structure import Model
 
@@ -25,13 +26,15 @@ _MODELOPT_FILE = "hf_quant_config.json"
 _QUANTISED_NAME = re.compile(r"-(fp8|nvfp4|fp4)\b", re.IGNORECASE)
 
 
-def load_model(source: str, weight_dtype: str = "auto", kv_cache_dtype: str = "auto") -> Model:
+def load_model(
+    source: str, weight_dtype: str = "auto", kv_cache_dtype: str = "auto", gpu: Gpu | None = None
+) -> Model:
     """`source` is a config.json or its folder, a preset, or a Hugging Face id."""
     precision = None if weight_dtype == "auto" else weight_precision(weight_dtype)
     value_bytes = None if kv_cache_dtype == "auto" else kv_value_bytes(kv_cache_dtype)
     config = _find_config(source)
     try:
-        return read_model(source, config, precision, value_bytes)
+        return read_model(source, config, precision, value_bytes, gpu is not None and gpu.is_sm100)
     except PlanError as error:
         raise PlanError(f"{source}: {error}") from None
 

@@ -13,11 +13,12 @@ from admission.request import Outcome
 from capacity.engine import EngineSettings
 from capacity.headroom import Headroom
 from capacity.plan.deployment import Deployment, EngineOptions
+from capacity.plan.errors import PlanError
 from capacity.plan.load import OfferedLoad
 from capacity.plan.outline import PoolOutline, starting_policy
 from capacity.plan.pools import SizedPool
 from capacity.plan.shape import Shape
-from capacity.plan.simulated import simulated_lane
+from capacity.plan.simulated import simulated_deployment, simulated_lane
 from capacity.scoring import Result
 from capacity.simulation.fleet import ReplicaSpec
 from capacity.simulation.holding import (
@@ -81,7 +82,19 @@ def default_lane(options: EngineOptions) -> tuple[EngineSettings, StepModel]:
     )
     seqs = options.max_num_seqs or min(usual.max_num_seqs, budget)
     model_len = options.max_model_len or usual.max_model_len
-    return EngineSettings(seqs, budget, max_model_len=model_len), StepModel()
+    kept = _default_kv_tokens(seqs, budget)
+    lost = _default_kv_tokens(usual.max_num_seqs, usual.max_num_batched_tokens) - kept
+    kv_tokens = usual.kv_cache_tokens - lost
+    if min(kept, kv_tokens) <= 0:
+        raise PlanError("these limits leave no memory for the KV cache")
+    return EngineSettings(
+        seqs, budget, kv_cache_tokens=kv_tokens, max_model_len=model_len
+    ), StepModel()
+
+
+def _default_kv_tokens(seqs: int, budget: int) -> int:
+    deployment = simulated_deployment("llama-3.1-8b", "h100", tp=1)
+    return replace(deployment, options=EngineOptions(seqs, budget)).kv_tokens()
 
 
 def replay(

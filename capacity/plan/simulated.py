@@ -19,6 +19,8 @@ def simulated_lane(
     """One lane of a replica, with `sequences` decoding in the whole replica."""
     lanes = deployment.layout.lanes
     kv_tokens = deployment.kv_tokens(context_tokens) // lanes
+    if not kv_tokens:
+        raise PlanError("these limits leave no memory for the KV cache")
     model_len = deployment.options.max_model_len or deployment.model.max_model_len
     settings = EngineSettings(
         max_num_seqs=max(deployment.slots // lanes, 1),
@@ -31,7 +33,8 @@ def simulated_lane(
 
 def simulated_deployment(model: str, gpu: str, tp: int | None = None) -> Deployment:
     """For `--model`, `--gpu` and `--tp`. Without `tp`, the fewest GPUs that leave room to batch."""
-    loaded, card = load_model(model), find_gpu(gpu)
+    card = find_gpu(gpu)
+    loaded = load_model(model, gpu=card)
     sizes = [tp] if tp else [size for size in (1, 2, 4, NODE_GPUS) if loaded.splits_over(size)]
     if tp and not loaded.splits_over(tp):
         raise PlanError(

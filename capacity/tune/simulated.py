@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from capacity.simulation.rivals import Balancer, Rival
 from capacity.simulation.run import Scenario, Simulation
 from capacity.step_model import StepModel
 from capacity.traffic import Traffic
-from capacity.tune.search import EngineLimits, Play
+from capacity.tune.search import EngineError, EngineLimits, Play
 
 _ROUNDING_S = 1e-7  # a result's times have been through a subtraction
 
@@ -43,6 +43,8 @@ class SimulatedEngine:
     settings: EngineSettings
     speed: StepModel
     targets: Targets
+    # Larger limits take more memory for activations, and leave less for the cache.
+    settings_at: Callable[[EngineLimits], EngineSettings] | None = None
 
     @contextlib.asynccontextmanager
     async def start(self, limits: EngineLimits) -> AsyncIterator[Play]:
@@ -50,12 +52,20 @@ class SimulatedEngine:
             await asyncio.sleep(0)  # where Ctrl-C takes effect
             return self.play(limits, rate_rps, traffic)
 
+        try:
+            self._settings(limits)
+        except ValueError as error:
+            raise EngineError(str(error)) from None
         yield play
+
+    def _settings(self, limits: EngineLimits) -> EngineSettings:
+        settings = self.settings_at(limits) if self.settings_at else self.settings
+        return replace(settings, **limits._asdict())
 
     def play(
         self, limits: EngineLimits, rate_rps: float, traffic: Traffic
     ) -> tuple[Measurement, list[TimedResult]]:
-        spec = ReplicaSpec("tuned", replace(self.settings, **limits._asdict()), self.speed)
+        spec = ReplicaSpec("tuned", self._settings(limits), self.speed)
         schedule = traffic.schedule
         if any(arrival.model for arrival in schedule.arrivals):
             schedule = schedule.with_all(model=None)

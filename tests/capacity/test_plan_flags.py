@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -6,7 +7,8 @@ from capacity.plan.checkpoint.config import read_model
 from capacity.plan.deployment import Deployment, EngineOptions
 from capacity.plan.flags import vllm_flags
 from capacity.plan.gpus import find_gpu
-from tests.capacity.model_configs import DENSE, LINEAR_ROPE, WINDOWS, YARN
+from capacity.plan.model_sources import load_model
+from tests.capacity.model_configs import DENSE, LINEAR_ROPE, SPARSE, WINDOWS, YARN
 
 L4 = find_gpu("l4")
 
@@ -63,6 +65,18 @@ def test_a_16_bit_cache_is_asked_for_where_the_checkpoint_would_get_fp8():
     assert flags(config).endswith("--kv-cache-dtype fp8")
     assert flags(config, kv_value_bytes=2).endswith("--kv-cache-dtype bfloat16")
     assert "dtype" not in flags(DENSE, kv_value_bytes=2)
+
+
+def test_sparse_glm_has_an_fp8_cache_on_blackwell_unless_told_otherwise(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SPARSE))
+
+    def cache(gpu, dtype="auto"):
+        model = load_model(str(tmp_path), kv_cache_dtype=dtype, gpu=find_gpu(gpu))
+        return model.kv_value_bytes, model.kv_cache_flag
+
+    assert cache("b200") == (1, "fp8")
+    assert cache("b200", "bf16") == (2, "bfloat16")
+    assert cache("h200") == cache("rtx-pro-6000") == (2, None)
 
 
 def test_a_step_holds_the_largest_input_that_cannot_be_cut_into_chunks():

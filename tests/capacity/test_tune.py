@@ -14,6 +14,8 @@ from capacity.traffic import Traffic, from_lengths
 from capacity.tune.search import EngineError, EngineLimits, Findings, Search, grid, ranked
 from capacity.tune.simulated import SimulatedEngine
 from capacity.workloads import Arrival, Schedule
+from gateway.cli.commands.capacity_flags import HardwareFlags
+from gateway.cli.commands.tune import simulated_engine
 
 ENGINE = SimulatedEngine(EngineSettings(), StepModel(), Targets(Slo(0.3, 0.025), Slo(5), 4096))
 SOURCE = replace(from_lengths(1024, 24, 0), duration_s=6, warm_up_s=1)
@@ -21,6 +23,15 @@ SOURCE = replace(from_lengths(1024, 24, 0), duration_s=6, warm_up_s=1)
 
 def search_with(start=ENGINE.start, findings=None):
     return Search(SOURCE, Ladder(20, 1), start, findings or Findings(), burst_requests=200)
+
+
+@pytest.mark.parametrize("hardware", [HardwareFlags(), HardwareFlags("llama-3.1-8b", "l4")])
+async def test_a_larger_budget_leaves_less_for_the_kv_cache(hardware):
+    engine = simulated_engine(hardware, SOURCE, ENGINE.targets)
+    small, large = (engine.settings_at(EngineLimits(64, budget)) for budget in (512, 8192))
+    assert small.kv_cache_tokens - large.kv_cache_tokens > 4000
+    trial = await search_with(engine.start).run(EngineLimits(64, 1_000_000))
+    assert "no memory for the KV cache" in trial.error
 
 
 async def test_slo_capacity_picks_another_winner_than_raw_throughput():

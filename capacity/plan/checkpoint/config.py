@@ -60,6 +60,7 @@ def read_model(
     config: Mapping[str, Any],
     precision: Precision | None = None,
     kv_value_bytes: int | None = None,
+    on_sm100: bool = False,
 ) -> Model:
     """`precision` and `kv_value_bytes` replace what the checkpoint declares."""
     outer = Fields(config)
@@ -70,7 +71,9 @@ def read_model(
     declared = fields.section("quantization_config")
     declared = declared if declared.values else fields.section("compression_config")
     activation_bytes = 4 if precision and precision.math_bits == 32 else 2
-    kv_value_bytes, kv_cache_flag = _kv_cache(fields, declared, kv_value_bytes, activation_bytes)
+    kv_value_bytes, kv_cache_flag = _kv_cache(
+        fields, declared, kv_value_bytes, activation_bytes, on_sm100
+    )
     layers = [_layer(spec, kv_value_bytes, activation_bytes) for spec in layer_specs(fields)]
     _refuse_if_unread(fields, layers)
     quantisation, stack = _quantised(layers, declared, fields, precision)
@@ -135,16 +138,20 @@ def _refuse_if_unread(fields: Fields, layers: list[Layer]) -> None:
 
 
 def _kv_cache(
-    fields: Fields, declared: Fields, given: int | None, activation_bytes: int
+    fields: Fields, declared: Fields, given: int | None, activation_bytes: int, on_sm100: bool
 ) -> tuple[int, str | None]:
     """The size of a value, and the --kv-cache-dtype that makes vLLM use it."""
     if is_compressed(fields):
         if given == 2:
             raise PlanError("vLLM keeps this model's KV cache in FP8; leave out --kv-cache-dtype")
         return 1, "fp8"
-    if given == 1 or (given is None and declares_fp8_kv(declared)):
+    is_sparse_glm = fields.family.startswith("glm") and fields.get("index_topk") is not None
+    unasked = on_sm100 and is_sparse_glm  # vLLM's own choice
+    if given == 1 or (given is None and (unasked or declares_fp8_kv(declared))):
         return 1, "fp8"
-    if given and (declared.get("kv_cache_scheme") or declared.get("kv_cache_quant_algo")):
+    if given and (
+        unasked or declared.get("kv_cache_scheme") or declared.get("kv_cache_quant_algo")
+    ):
         return given, "float16" if fields.text("dtype") == "float16" else "bfloat16"
     return given or activation_bytes, None
 

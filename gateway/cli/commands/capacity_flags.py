@@ -14,7 +14,7 @@ from capacity.bench.server import BenchClient
 from capacity.bench.sweep import DEFAULT_MAX_RATE_RPS, DEFAULT_PRECISION, LEAST_REQUESTS, Ladder
 from capacity.bench.targets import Targets
 from capacity.engine import EngineSettings
-from capacity.plan.deployment import Deployment, Layout
+from capacity.plan.deployment import Deployment, EngineOptions, Layout
 from capacity.plan.replay import typical_lane
 from capacity.plan.simulated import simulated_deployment
 from capacity.simulation import setting
@@ -114,12 +114,14 @@ class HardwareFlags:
         deployment = self._deployment
         return deployment.layout if deployment else Layout()
 
-    def replica(self, source: Source) -> tuple[EngineSettings, StepModel] | None:
+    def replica(
+        self, source: Source, options: EngineOptions | None = None
+    ) -> tuple[EngineSettings, StepModel] | None:
         if self._deployment is None:
             return None
         sample = source.trace.schedule if source.trace else source.workload(10, 100, 0)
         turns = [turn for arrival in sample.arrivals for turn in arrival.every_turn()]
-        return typical_lane(self._deployment, turns)
+        return typical_lane(replace(self._deployment, options=options or EngineOptions()), turns)
 
     @functools.cached_property
     def _deployment(self) -> Deployment | None:
@@ -137,7 +139,10 @@ class RequestFlags:
     ] = None
     endpoint: Annotated[Endpoint | None, text_option(SERVER, None, "Default: chat.")] = None
     output_length: Annotated[
-        OutputLength | None, text_option(SERVER, None, "How answers are sized. Default: exact.")
+        OutputLength | None,
+        text_option(
+            SERVER, None, "How answers are sized. Default: exact, but bench hides it if it can."
+        ),
     ] = None
 
     def applied_to(self, client: BenchClient) -> BenchClient:

@@ -243,7 +243,7 @@ def _replayed(
     plan = replace(plan, slo=slo, long_route=long)
     given, lanes = flags.estimate, plan.layout.lanes
     if given.model:
-        model = load_model(given.model, given.weight_dtype, given.kv_cache_dtype)
+        model = load_model(given.model, given.weight_dtype, given.kv_cache_dtype, given.card())
         deployment = Deployment(model, given.card(), plan.layout, plan.options)
         if not deployment.holds(round(load.shape.context_tokens)):
             raise PlanError(
@@ -272,7 +272,7 @@ def _estimated(flags: _PlanFlags) -> EstimatedPlan:
         gpu=given.card(),
         load=flags.load.load(flags.load.read_trace(), flags.tpot),
         headroom=flags.headroom,
-        model=load_model(given.model, given.weight_dtype, given.kv_cache_dtype),
+        model=load_model(given.model, given.weight_dtype, given.kv_cache_dtype, given.card()),
         slo=flags.slo,
         options=flags.engine.options(),
         only=flags.engine.layout(),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from capacity.bench.server import BenchClient
 from capacity.bench.sweep import Ladder
 from capacity.bench.targets import Targets
 from capacity.engine import EngineSettings
-from capacity.plan.deployment import Layout
+from capacity.plan.deployment import EngineOptions, Layout
+from capacity.plan.replay import default_lane
 from capacity.step_model import StepModel
 from capacity.traffic import Source
 from capacity.tune import presentation, real
@@ -163,8 +165,7 @@ def tune(flags: _TuneFlags) -> None:
         ladder = flags.sweep.ladder(source, flags.traffic.rate)
         simulated = None
         if not flags.is_real:
-            settings, speed = flags.hardware.replica(source) or (EngineSettings(), StepModel())
-            simulated = SimulatedEngine(settings, speed, targets)
+            simulated = simulated_engine(flags.hardware, source, targets)
         with progress() as show, _search(flags, source, ladder, simulated, show) as search:
             finished = uvloop.run(_search_all(search, pairs, show, log_each=flags.is_real))
         tuning = presentation.Tuning(
@@ -193,6 +194,16 @@ def tune(flags: _TuneFlags) -> None:
         raise typer.Exit(INTERRUPTED)
     if tuning.winner is None:
         fail("No setting kept the targets.")
+
+
+def simulated_engine(hardware: HardwareFlags, source: Source, targets: Targets) -> SimulatedEngine:
+    @functools.cache
+    def settings_at(limits: EngineLimits) -> EngineSettings:
+        options = EngineOptions(*limits)
+        return (hardware.replica(source, options) or default_lane(options))[0]
+
+    settings, speed = hardware.replica(source) or (EngineSettings(), StepModel())
+    return SimulatedEngine(settings, speed, targets, settings_at)
 
 
 @contextlib.contextmanager
