@@ -8,7 +8,7 @@ import os
 import signal
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -89,7 +89,7 @@ class Gateway:
 
         started.push_async_callback(self.sizer.close)
         self.sizer.configure(settings.policy.aliases, await _tokenizers(settings))
-        self.telemetry.recorder = _recorder(settings, self.controller)
+        self.telemetry.recorder = _recorder(settings, self.controller, self._fleet_salt)
         started.push_async_callback(self._close_recorder)
         self.telemetry.start()
         started.push_async_callback(self.telemetry.close)
@@ -138,7 +138,7 @@ class Gateway:
         ssl_contexts = _ssl_contexts(settings)
         recorder = former_recorder = self.telemetry.recorder
         if settings.recording != previous.recording:
-            recorder = _recorder(settings, self.controller)
+            recorder = _recorder(settings, self.controller, self._fleet_salt)
 
         if self._listener is not None and self._listener.tls_context and tls_context:
             self._listener.tls_context = tls_context
@@ -178,6 +178,9 @@ class Gateway:
         self.services.accepting = False
         if self._listener is not None:
             self._listener.close()
+
+    def _fleet_salt(self) -> bytes | None:
+        return self.cluster.recording_salt if self.cluster else None
 
     async def _close_recorder(self) -> None:
         if self.telemetry.recorder is not None:
@@ -230,11 +233,13 @@ def _tracing() -> "Tracing | None":
     return tracing
 
 
-def _recorder(settings: Settings, controller: Controller) -> Recorder | None:
+def _recorder(
+    settings: Settings, controller: Controller, fleet_salt: Callable[[], bytes | None]
+) -> Recorder | None:
     if settings.recording is None:
         return None
     try:
-        return Recorder(settings.recording, controller.backends)
+        return Recorder(settings.recording, controller.backends, fleet_salt)
     except OSError as error:
         raise StartError(f"Cannot record to {settings.recording.directory}: {error}") from error
 

@@ -47,6 +47,7 @@ class Cluster:
     ) -> None:
         # Never reused, so that a restarted gateway is not taken for the one that crashed.
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.recording_salt = secrets.token_bytes()  # the fleet's, once Redis has answered
         self._controller = controller
         self._fleet = fleet
         self._sizer = sizer
@@ -122,6 +123,7 @@ class Cluster:
         self._report = self._sharing.report(time.monotonic())
         if learning:
             self._adopt(await self._store.read_learned())
+            self.recording_salt = await self._store.agree_salt(self.recording_salt)
         writes = Writes(
             encode(self._report),
             forget_gateways=self._gone,

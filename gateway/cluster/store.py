@@ -7,6 +7,7 @@ formats do not misread each other, and a fleet that is gone leaves nothing behin
     NAMESPACE:v1:orders     hash    drains and the mode override
     NAMESPACE:v1:hints      stream  batches of prefix hashes, and the backend that got each
     NAMESPACE:v1:learned    string  speeds, output lengths and token calibration
+    NAMESPACE:v1:salt       string  for recordings whose configuration gives none
     NAMESPACE:v1:sent:DB    channel prompts that were just sent; channels span databases, hence DB
 """
 
@@ -61,6 +62,7 @@ class Store:
         self._orders_key = f"{prefix}:orders"
         self._hints_key = f"{prefix}:hints"
         self._learned_key = f"{prefix}:learned"
+        self._salt_key = f"{prefix}:salt"
         self._hints_from = b"-"
         self._client = _connect(settings)
         database = self._client.connection_pool.connection_kwargs.get("db", 0)
@@ -103,6 +105,17 @@ class Store:
             async with asyncio.timeout(TIMEOUT_S):
                 learned = await self._client.get(self._learned_key)
         return learned if isinstance(learned, bytes) else None
+
+    async def agree_salt(self, ours: bytes) -> bytes:
+        """The first that any gateway offered."""
+        pipe: Any = self._client.pipeline(transaction=True)
+        pipe.set(self._salt_key, ours, nx=True)
+        pipe.expire(self._salt_key, KEPT_EXPIRY_S)
+        pipe.get(self._salt_key)
+        with _as_store_error():
+            async with asyncio.timeout(TIMEOUT_S):
+                salt: bytes = (await pipe.execute())[-1]
+        return salt
 
     async def announce(self, announcement: bytes) -> None:
         with _as_store_error():

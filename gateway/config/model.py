@@ -310,8 +310,8 @@ class RecordingSection(Section):
     max_files: f.Limit = _RECORDING.max_files
     """Older files are deleted."""
     salt: f.Secret | None = None
-    """For the prefix hashes. Give every gateway the same one to replay their traces together.
-    Default: random at each start"""
+    """For the prefix hashes, which match only under one salt.
+    Default: shared through Redis, or else random at each start"""
 
 
 class LoggingSection(Section):

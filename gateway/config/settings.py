@@ -73,7 +73,7 @@ class Recording:
     directory: str
     max_file_bytes: int = 64 * 2**20
     max_files: int = 8
-    salt: str | None = field(default=None, repr=False)  # None draws one at each start
+    salt: str | None = field(default=None, repr=False)  # None takes the fleet's, or draws one
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
@@ -43,13 +43,18 @@ DIGITS = 4  # times are kept to a tenth of a millisecond
 
 
 class Recorder:
-    def __init__(self, settings: Recording, backends: Mapping[str, Backend]) -> None:
+    def __init__(
+        self,
+        settings: Recording,
+        backends: Mapping[str, Backend],
+        fleet_salt: Callable[[], bytes | None] = lambda: None,
+    ) -> None:
         """`backends` is the controller's own, live table. Raises OSError if it cannot write."""
         self.dropped_total = 0
         self._settings = settings
         self._backends = backends
-        salt = settings.salt.encode() if settings.salt else secrets.token_bytes()
-        self._hash = hashlib.blake2b(key=hashlib.sha256(salt).digest(), digest_size=HASH_BYTES)
+        self._fleet_salt = fleet_salt
+        self._own_salt = secrets.token_bytes()
         self._epoch_s = time.time() - time.monotonic()
         self._pending: deque[RecordedRequest] = deque()
         self._fleet = RecordedFleet(())
@@ -132,7 +137,7 @@ class Recorder:
         self._close_file()
 
     def _write(self, request: RecordedRequest) -> None:
-        prefix = tuple(map(self._salted, request.prefix))
+        prefix = self._salted(request.prefix)
         try:
             line = _line(msgspec.structs.replace(request, prefix=prefix))
             fleet = self._fleet
@@ -150,11 +155,16 @@ class Recorder:
                 log.warning("cannot record traffic", extra={"error": str(error)})
             self._failing = True
 
-    def _salted(self, block_hash: int) -> int:
+    def _salted(self, prefix: tuple[int, ...]) -> tuple[int, ...]:
         """Without the salt, nobody can test a recording for a prompt that they have guessed."""
-        salted = self._hash.copy()
-        salted.update(block_hash.to_bytes(8))
-        return int.from_bytes(salted.digest())
+        salt = (self._settings.salt or "").encode() or self._fleet_salt() or self._own_salt
+        keyed = hashlib.blake2b(key=hashlib.sha256(salt).digest(), digest_size=HASH_BYTES)
+        hashes = []
+        for block_hash in prefix:
+            salted = keyed.copy()
+            salted.update(block_hash.to_bytes(8))
+            hashes.append(int.from_bytes(salted.digest()))
+        return tuple(hashes)
 
     def _append(self, data: bytes) -> None:
         assert self._file is not None

@@ -13,6 +13,7 @@ import trustme
 from admission.policy import Mode
 from admission.request import Event
 from capacity.prompts import filler
+from capacity.traces import load_trace
 from tests.harness import WEIR, Program, chat, metric, wait_until
 from tests.redis_server import RedisServer
 
@@ -352,6 +353,20 @@ async def test_tls_a_password_and_the_valkey_scheme_work(
     await wait_until(lambda: "certificate" in gateways[2].cluster.status().error)
     logged = str([vars(record) for record in caplog.records])
     assert "sesame" not in logged and "hunter2" not in logged
+
+
+async def test_recordings_share_prefixes_across_gateways_and_restarts(
+    start_redis, start_replica, join, http, tmp_path
+):
+    server, replica = await start_redis(), await start_replica()
+    messages = [{"role": "user", "content": filler(600, random.Random(1))}]
+    prefixes = []
+    for directory in (tmp_path / "one", tmp_path / "other"):
+        gateway = await join(server.url, replica, more=f"recording: {directory}")
+        assert statuses(await send(http, gateway, 1, messages=messages)) == [200]
+        await gateway.stop()
+        prefixes.append(load_trace(directory).schedule.arrivals[0].prefix)
+    assert prefixes[0] == prefixes[1] != ()
 
 
 async def test_junk_in_redis_and_other_namespaces_are_ignored(start_redis, start_replica, join):
