@@ -56,6 +56,7 @@ class ClientConnection(asyncio.Protocol):
         self._answering: Exchange | None = None
         self._parsing: Exchange | None = None  # whose body is arriving
         self._pipelined: list[Exchange] = []
+        self._unparsed = bytearray()  # behind those. Only reading on shows that the client has left
         self._parser = self._new_parser()
         self._target = b""
         self._headers: Headers = []
@@ -97,6 +98,11 @@ class ClientConnection(asyncio.Protocol):
             self._pause_reading()
             self.read_more()
             return
+        if self._pipelined:
+            self._unparsed += data
+            if len(self._unparsed) > MAX_UNTAKEN_BYTES:
+                self._pause_reading()
+            return
         was_in_head = self._in_head
         self._framing_bytes += len(data)
         try:
@@ -109,7 +115,7 @@ class ClientConnection(asyncio.Protocol):
             return
         if self._framing_bytes > self.server.settings.limits.max_header_bytes:
             self._refuse(self._headers_too_large())
-        elif self._pipelined or (self._parsing and self._parsing.untaken_bytes > MAX_UNTAKEN_BYTES):
+        elif self._parsing and self._parsing.untaken_bytes > MAX_UNTAKEN_BYTES:
             self._pause_reading()
         elif self._in_head and not was_in_head and self._answering is None:
             self._limit_reading(self.server.settings.timeouts.header_s)
@@ -244,6 +250,9 @@ class ClientConnection(asyncio.Protocol):
             self._start(self._pipelined.pop(0))
             if not self._pipelined:
                 self.read_more()
+                unparsed, self._unparsed = self._unparsed, bytearray()
+                if unparsed and not self._discarding:
+                    self.data_received(bytes(unparsed))
         else:
             timeouts = self.server.settings.timeouts
             self._limit_reading(timeouts.header_s if self._in_head else timeouts.idle_s)
@@ -276,6 +285,7 @@ class ClientConnection(asyncio.Protocol):
             self.task.cancel()
         self._answering = self._parsing = self.task = None
         self._pipelined.clear()
+        self._unparsed.clear()
         self.slot.set_idle()
 
     def _linger(self) -> None:
