@@ -38,6 +38,10 @@ from gateway.sizing.workers import is_heavy
 log = logging.getLogger(__name__)
 
 BACKGROUND_PRIORITY = 10_000_000  # for vLLM, where lower is sooner: behind every other route
+_NEEDS_POOL_KEY = (
+    "The backend answered 401. A tenant's key is not passed on, so the gateway's operator must "
+    "set the pool's api_key to the backend's key."
+)
 
 
 class Relay:
@@ -85,7 +89,7 @@ class Relay:
         services = self._services
         if not services.accepting:
             raise refusal_for(Outcome.SHUTTING_DOWN)
-        self._tenant = await services.identify(self._headers)
+        self._tenant = await services.identify(self._exchange, self._headers)
         services.open_request(self._exchange, self._tenant)
         began_at = time.monotonic()
         body = await self._read_body()
@@ -145,13 +149,13 @@ class Relay:
             if not services.started.is_set():
                 await services.started.wait()
             await load_if_unlisted(services, self._tenant, body.model)
-            await services.stored.prepare(body, self._tenant, self._headers)
+            await services.stored.prepare(body, self._tenant, self._exchange.headers)
             if tenants is services.tenants:
                 return body
             # The configuration was reloaded meanwhile. Identify again: a removed tenant has no
             # limits.
             tenants, former = services.tenants, self._tenant
-            self._tenant = tenants.identify(self._headers)
+            self._tenant = await services.identify(self._exchange, self._headers)
             if (self._tenant, tenants.cache_salt(self._tenant)) == (former, salt):
                 return body
 
@@ -320,6 +324,8 @@ class Relay:
     def _conclude(self, result: AttemptResult) -> Outcome:
         """Tell the client how its last attempt ended, unless the attempt has done so."""
         if result.reply is not None:
+            if result.reply.status == 401 and self._withheld_key:
+                raise refusal_for(Outcome.BACKEND_FAILED, message=_NEEDS_POOL_KEY)
             self._responder.whole(*result.reply)
         elif not self._exchange.replied:
             raise refusal_for(result.outcome, message=result.message)
@@ -374,6 +380,11 @@ class Relay:
             services.telemetry.record(ticket, *request, self._last_failure, self._refusal)
         if spans:
             spans.end(outcome, status, self._request_id, self._tenant, ticket, self._usage)
+
+    @property
+    def _withheld_key(self) -> bool:
+        passed = dict(self._exchange.headers)
+        return "authorization" in self._headers and b"authorization" not in passed
 
     @property
     def _usage(self) -> Usage:

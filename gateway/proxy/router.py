@@ -117,11 +117,11 @@ class HttpRouter:
             responder.json(200, b'{"status":"ok"}')
 
     async def _list_models(self, exchange: Exchange, headers: dict[str, str]) -> bytes:
-        tenant = await self._services.identify(headers)
+        tenant = await self._services.identify(exchange, headers)
         self._services.open_request(exchange, tenant)
         try:
             await self._services.take_turn(tenant)
-            key, wanted = headers.get("authorization"), _model_in(exchange.path)
+            key, wanted = as_text(exchange.headers).get("authorization"), _model_in(exchange.path)
             return await describe_models(self._services, tenant, key, wanted)
         finally:
             self._services.close_request(exchange)

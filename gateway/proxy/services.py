@@ -88,16 +88,19 @@ class Services:
         self.retry_budget.settings = settings.retries
         self.tenants = Tenants(settings)
 
-    async def identify(self, headers: Mapping[str, str]) -> str | None:
-        """The request's tenant.
+    async def identify(self, exchange: Exchange, headers: Mapping[str, str]) -> str | None:
+        """The request's tenant. Its key leaves `exchange.headers`, which are what backends get.
 
         Bad keys share one turn on the loop, so a flood of them is slowed.
         """
         try:
-            return self.tenants.identify(headers)
+            tenant, secret = self.tenants.authenticate(headers)
         except Unauthorized:
             await self.take_turn(None)
             raise
+        if secret:
+            exchange.headers = [field for field in exchange.headers if field[0] not in secret]
+        return tenant
 
     async def take_turn(self, tenant: str | None, body_bytes: int = 0) -> None:
         """Wait for the tenant's share of the event loop, if the policy has tenants."""

@@ -18,7 +18,7 @@ async def call_stored(
     exchange = responder.exchange
     if not services.accepting:
         raise refusal_for(Outcome.SHUTTING_DOWN)
-    tenant = await services.identify(headers)
+    tenant = await services.identify(exchange, headers)
     services.open_request(exchange, tenant)
     try:
         await services.take_turn(tenant)

@@ -1,7 +1,7 @@
 """Who sent a request, and what its headers may ask of admission."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from admission.policy import Slo
 from admission.request import Outcome, Request
@@ -45,21 +45,26 @@ class Tenants:
 
     def identify(self, headers: Mapping[str, str]) -> str | None:
         """The tenant's name, or None if the policy has no tenants."""
+        return self.authenticate(headers)[0]
+
+    def authenticate(self, headers: Mapping[str, str]) -> tuple[str | None, Collection[bytes]]:
+        """The tenant, and the names of the headers that hold any tenant's key."""
         if not self._names:
-            return None
+            return None, ()
         access = self._access
+        keys, owners = _offered_keys(headers), {}
+        for header, key in keys:
+            # Only digests are compared, so the time taken says nothing of how near a guess was.
+            if owner := access.keys.get(key_digest(key.encode("latin-1", "replace"))):
+                owners[header] = owner
         named = headers.get(access.tenant_header, "").strip() if access.tenant_header else ""
         if named in self._names:
-            return named
-        keys = _offered_keys(headers)
-        for key in keys:
-            # Only digests are compared, so the time taken says nothing of how near a guess was.
-            tenant = access.keys.get(key_digest(key.encode("latin-1", "replace")))
-            if tenant is not None:
-                return tenant
+            return named, owners
+        if owners:
+            return next(iter(owners.values())), owners
         # The SDKs send some key even when they have none, so an unknown key counts as none.
         if access.default_tenant is not None:
-            return access.default_tenant
+            return access.default_tenant, ()
         if named:
             raise Unauthorized(f"The {access.tenant_header} header names no known tenant.")
         if keys:
@@ -92,10 +97,11 @@ class Tenants:
             request.slo = Slo(ttft_s=ttft_s, tpot_s=tpot_s)
 
 
-def _offered_keys(headers: Mapping[str, str]) -> list[str]:
+def _offered_keys(headers: Mapping[str, str]) -> list[tuple[bytes, str]]:
     scheme, _, token = headers.get("authorization", "").strip().partition(" ")
     bearer = token.strip() if scheme.lower() == "bearer" else ""
-    return [key for key in (bearer, headers.get("x-api-key", "").strip()) if key]
+    offers = (b"authorization", bearer), (b"x-api-key", headers.get("x-api-key", "").strip())
+    return [offer for offer in offers if offer[1]]
 
 
 def _max_wait_s(headers: Mapping[str, str], spent_s: float) -> float | None:

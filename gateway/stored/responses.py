@@ -13,9 +13,10 @@ from xxhash import xxh32_intdigest
 from admission.backend import Backend
 from admission.controller import Controller
 from admission.request import Outcome
-from backends.http.upstream import Reply, UpstreamError
+from backends.http.upstream import Headers, Reply, UpstreamError
 from backends.manager import BackendManager
 from backends.protocol.errors import Refusal
+from gateway.http.headers import as_text
 from gateway.sizing.body import Body
 from gateway.sizing.measure import MAX_TOKENS
 from gateway.sizing.parsing import is_true
@@ -71,7 +72,7 @@ class StoredResponses:
         self._limit = limit
         self._chains = PrefixChains()
 
-    async def prepare(self, body: Body, tenant: str | None, headers: Mapping[str, str]) -> None:
+    async def prepare(self, body: Body, tenant: str | None, headers: Headers) -> None:
         """Give a follow-up its backend and its history, and a body that stores its id.
 
         Only a follow-up suspends. Raises Refusal.
@@ -126,12 +127,12 @@ class StoredResponses:
         backend: Backend,
         response_id: str,
         tenant: str | None,
-        headers: Mapping[str, str],
+        headers: Headers,
     ) -> tuple[StoredTurn, int]:
         """The turn as its backend counted it, and how much of its answer a follow-up inherits."""
         if not backend.available:
             return turn, 0
-        key = {name: headers[name] for name in ("authorization",) if name in headers}
+        key = as_text([field for field in headers if field[0] == b"authorization"])
         try:
             with self._limit(tenant):
                 reply = await self._fleet.upstream(backend).fetch(

@@ -151,6 +151,49 @@ async def test_a_pools_key_replaces_the_tenants_and_a_key_is_checked_first(stage
         assert "team-key" not in str(s.calls[-1].headers)
 
 
+@pytest.mark.parametrize(
+    ("sent", "passed"),
+    [
+        ({"authorization": "Bearer team-key"}, {}),
+        ({"authorization": "bearer  team-key", "x-api-key": "other-key"}, {}),
+        ({"x-team": "other", "x-api-key": "team-key"}, {}),
+        ({"authorization": "Bearer vllm", "x-api-key": "team-key"}, {"Bearer vllm"}),
+    ],
+)
+async def test_a_tenants_key_reaches_no_backend(start_replica, start_gateway, http, sent, passed):
+    replica = await start_replica()
+    gateway = await start_gateway(f"""
+        pools: {{main: {{backends: [{replica.url}]}}}}
+        tenants: [{{name: team, keys: team-key}}, {{name: other, keys: other-key}}]
+        trusted_edge: true
+        tenant_header: x-team
+    """)
+    http.headers.update(sent)
+    for path in "/v1/chat/completions", "/tokenize":
+        assert (await http.post(gateway.url + path, json=chat())).is_success
+    assert (await http.get(f"{gateway.url}/v1/models")).is_success
+    url, turn = f"{gateway.url}/v1/responses", {"input": "Hi", "max_output_tokens": 2}
+    await http.post(url, json=turn)
+    (first,) = [
+        json.loads(call.body)["request_id"] for call in replica.requests if b"_id" in call.body
+    ]
+    await http.get(f"{url}/{first}")
+    await http.post(url, json=turn | {"previous_response_id": first})
+    assert replica.count(f"/v1/responses/{first}") == 2
+    names = "authorization", "x-api-key"
+    seen = {call.headers.get(name) for call in replica.requests for name in names}
+    assert seen - {None} == set(passed)
+
+
+async def test_a_backend_that_wants_the_tenants_key_is_explained(stage, http):
+    s = await stage("tenants: [{name: team, keys: [team-key]}]")
+    s.script(lambda call: call.reply(401))
+    reply = await http.post(s.chat_url, json=chat(), headers={"authorization": "Bearer team-key"})
+    assert reply.status_code == 502 and "the pool's api_key" in reply.text
+    own = {"authorization": "Bearer wrong", "x-api-key": "team-key"}
+    assert (await http.post(s.chat_url, json=chat(), headers=own)).status_code == 401
+
+
 async def test_a_pool_passes_priority_on_with_lower_meaning_sooner(stage, http):
     routes = """
         routes:
@@ -371,6 +414,30 @@ async def test_pipelined_requests_are_answered_in_order(stage):
     s = await stage()
     s.script(lambda call: call.reply(200, b"[%d]" % call.json()["seed"]))
     client = await s.connect(b"".join(request_bytes(chat(seed=seed)) for seed in range(5)))
+    await client.reply(5)
+    assert client.body == b"[0][1][2][3][4]"
+
+
+async def test_a_client_that_leaves_with_a_request_pipelined_is_noticed_at_once(stage):
+    s = await stage()
+    client = await s.connect(request_bytes(chat()) * 2)
+    call = await s.next()
+    client.transport.write(request_bytes(chat()))
+    client.transport.close()
+    await call.wait_closed()
+    assert await s.outcomes() == {"cancelled": 1}
+
+
+@pytest.mark.parametrize("words", [1, 30_000])
+async def test_what_is_sent_behind_a_pipelined_request_is_answered_too(stage, words):
+    s = await stage()
+    client = await s.connect(request_bytes(chat(seed=0)) + request_bytes(chat(seed=1)))
+    first = await s.next()
+    for seed in 2, 3, 4:
+        client.transport.write(request_bytes(chat("word " * words, seed=seed)))
+        await asyncio.sleep(0.01)
+    s.script(lambda call: call.reply(200, b"[%d]" % call.json()["seed"]))
+    first.reply(200, b"[0]")
     await client.reply(5)
     assert client.body == b"[0][1][2][3][4]"
 
