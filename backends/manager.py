@@ -171,8 +171,7 @@ class BackendManager:
 
     def is_vllm(self, backend: Backend) -> bool:
         member = self._members.get(backend.name) or self._leaving.get(backend.name)
-        models = member.monitor.models if member else None
-        return bool(models and models.cards.get(models.base or "", {}).get("owned_by") == "vllm")
+        return member is not None and member.monitor.is_vllm
 
     def takes_stream_interval(self, backend: Backend) -> bool:
         member = self._members.get(backend.name)

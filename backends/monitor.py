@@ -98,6 +98,12 @@ class Monitor:
         self._ranks.append(self)
         self._start_meeting()
 
+    @property
+    def is_vllm(self) -> bool:
+        """If its models need a key that we lack, its metrics tell: they are then read as vLLM's."""
+        card = self.models.cards.get(self.models.base or "")
+        return self._load is not None if card is None else card.get("owned_by") == "vllm"
+
     def rest(self, rest_s: float) -> None:
         now = time.monotonic()
         self._rests_until = max(self._rests_until, now + rest_s)

@@ -19,7 +19,7 @@ from gateway.proxy.attempt_result import INTERRUPTED, SILENT, AttemptResult
 from gateway.proxy.keeping import KeptAnswer
 from gateway.proxy.preparation import SideCalls
 from gateway.proxy.services import Services
-from gateway.resume.events import NotResumable
+from gateway.resume.events import NotResumable, OutputKind
 from gateway.resume.planning import Calls, Continuation, overlaps, plan, started_stop
 from gateway.resume.request import RESUMABLE_DIALECTS, SentRequest
 from gateway.resume.splice import Splice
@@ -51,7 +51,8 @@ class Resumer:
         self._body = body
         self._headers_for = headers_for
         self._not_kept = "its kind of answer cannot be resumed"
-        self._fits: bool | None = None  # whether the request allows it, once that was asked
+        self._fits = True  # until the request or its answer is found not to allow it
+        self._pausable: bool | None = None  # at any point of its answer, once that was asked
         self._weights: str | None = None
         self._failed: frozenset[str] = frozenset()  # since the answer last got on
         self._stream_interval = 1  # on its first lease
@@ -102,14 +103,15 @@ class Resumer:
         if self._may_be_stored or not self._services.rehearsals.passed(self._key(backend)):
             return False
         if self.begun:
-            return True
+            return self._pausable is not False
         if not self._may_keep() or self._services.kept.refusal(body.request.tenant, len(body.raw)):
             return False
-        if self._fits is None:
-            self._fits = False
+        if self._pausable is None:
+            self._pausable = False
             with contextlib.suppress(NotResumable):
-                self._fits = bool(SentRequest(body.api.dialect, body.raw))
-        return self._fits
+                request = SentRequest(body.api.dialect, body.raw)
+                self._pausable = request.goes_on_alike(reasoning=True)
+        return self._pausable
 
     @property
     def _may_be_stored(self) -> bool:
@@ -155,15 +157,19 @@ class Resumer:
             return None
         if not self.begun:
             return 0
-        if self._fits is False or not self._services.rehearsals.passed(self._key(self._backend)):
+        if not self._fits or not self._services.rehearsals.passed(self._key(self._backend)):
             return None
         try:
-            stops = self._sent_request().stops
+            request = self._sent_request()
         except NotResumable:
             self._fits = False
             return None
         assert self.kept is not None
-        transcript = self.kept.transcript
+        transcript, stops = self.kept.transcript, request.stops
+        in_text = any(part.kind is OutputKind.TEXT for part in transcript.parts)
+        if not request.goes_on_alike(reasoning=not in_text):
+            self._fits = request.goes_on_alike(reasoning=False)
+            return None
         in_stop = stops and transcript.parts and started_stop(stops, transcript.parts[-1].text)
         return None if transcript.finished or in_stop else self._delivered()
 
@@ -182,7 +188,7 @@ class Resumer:
 
     def _rehearse(self, backend: Backend) -> None:
         services, key = self._services, self._key(backend)
-        if self.kept is None or self._fits is False or not services.rehearsals.is_due(key):
+        if self.kept is None or not self._fits or not services.rehearsals.is_due(key):
             return
         if not backend.usable and (pool := services.controller.pools.get(backend.pool)):
             others = pool.able_to_serve(self.ticket.model, 0)  # it has no lease, so the least busy

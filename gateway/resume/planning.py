@@ -122,11 +122,12 @@ def plan(
     ]
 
     room = context_tokens - len(prompt.ids)
-    limit = min(max_tokens or transcript.head.get("max_output_tokens") or room, room)
+    # /v1/responses states the limit in force, which may be the server's own.
+    limit = min(max_tokens or room, transcript.head.get("max_output_tokens") or room, room)
     at_limit = len(replayed) >= limit
     if at_limit:
         del replayed[limit - 1 :]
-    left = limit - len(replayed) if max_tokens or at_limit else None
+    left = limit - len(replayed) if max_tokens or at_limit or limit < room else None
     thought = in_text and bool(closing)
     fields = request.continued(prompt.ids + replayed, len(replayed), left, thought)
     if at_limit:

@@ -58,6 +58,18 @@ class SentRequest:
         if obstacle:
             raise NotResumable(obstacle)
 
+    def goes_on_alike(self, reasoning: bool) -> bool:
+        """Whether a continuation keeps to the same rules. If not, only a fault is worth one.
+
+        Penalties count only what one engine has written, and a thinking budget may have to be cut
+        to fit what is left of the limit.
+        """
+        fields, thinking = self.fields, self.fields.get("thinking")
+        if fields.get("presence_penalty") or fields.get("frequency_penalty"):
+            return False
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        return not (reasoning and (budget or fields.get("thinking_token_budget")))
+
     def naming_model(self, fields: Json) -> bytes:
         """A body for /tokenize or /detokenize."""
         return encode({"model": self.fields.get("model")} | fields)

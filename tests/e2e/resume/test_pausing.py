@@ -44,9 +44,12 @@ async def test_a_paused_answer_has_only_a_gap(fleet):
 async def test_what_cannot_be_paused_keeps_to_half_and_so_does_a_route_that_says_so(fleet, http):
     for setting, fields in (
         ("", {"stream": True, "n": 1, "echo": True}),
+        ("", {"stream": True, "frequency_penalty": 1}),
         ("max_backend_share: 0.5", {}),
     ):
         weir = await fleet(ROUTES % setting, replicas=1, pool="max_num_seqs: 4")
+        await weir.readers.read("chat", 5, **BATCH)
+        await wait_until(lambda weir=weir: weir.services.rehearsals._verdicts)
         body, url = chat(max_tokens=60_000, **fields), f"{weir.url}/v1/chat/completions"
         tasks = [
             asyncio.ensure_future(http.post(url, json=body, headers={"x-batch": "1"}))

@@ -287,3 +287,33 @@ async def test_a_response_that_ended_by_itself_is_believed(fleet, http, status, 
     task.cancel()
     assert await outcomes(weir, 3) == {"completed": 2, "cancelled": 1}
     assert (replica.count("/v1/responses"), replica.count("/health_generate")) == (2, 2)
+
+
+@pytest.mark.parametrize("key", [None, "only-the-clients"])
+async def test_an_aborted_response_is_found_out_without_health_generate_or_a_key(fleet, http, key):
+    weir = await fleet(replicas=1, api_key=key)
+    (replica,) = weir.replicas
+    body, headers = {"model": "sim", "input": "Count."}, {"authorization": f"Bearer {key}"}
+    body["seed"] = seed_for(100_000)
+    asking = asyncio.ensure_future(
+        http.post(f"{weir.url}/v1/responses", json=body, headers=headers)
+    )
+    await wait_until(lambda: replica.sequences)
+    replica.override("/health_generate", *((503, b"shutting down") if key else (404,)))
+    replica.override("/v1/completions", 200, b'{"choices":[{"finish_reason":"abort"}]}')
+    replica.driver.cut_short()
+    assert (await asking).status_code == 502
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+async def test_a_drain_leaves_an_answer_whose_penalty_would_start_again(fleet, penalty):
+    weir = await fleet()
+    first, second = weir.replicas
+    weir.fleet.drain(second.url, True)
+    streams = [weir.readers.start("chat", 60_000, **{penalty: value}) for value in (0.5, 0)]
+    await wait_until(lambda: all(reading.events > 3 for reading, _ in streams))
+    weir.fleet.drain(second.url, False)
+    weir.fleet.drain(first.url, True, 0)
+    await wait_until(lambda: weir.controller.backends[second.url].events > 20)
+    assert (first.sequences, second.sequences) == (1, 1)
+    assert all(task.cancel() for _, task in streams)

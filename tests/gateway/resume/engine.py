@@ -41,6 +41,7 @@ class Engine:
     ignores_ids: bool = False
     forgets_reasoning: bool = False  # its parser does not look at the prompt
     model: str = "m"
+    most_tokens: int = 1000  # its own limit on answers
 
     def call(self, path, body):
         fields = json.loads(body)
@@ -78,7 +79,7 @@ class Engine:
         if written != self.answer[: len(written)]:
             rest = [b" nonsense", END]
         names = "max_tokens", "max_completion_tokens", "max_output_tokens"
-        limit = next((fields[name] for name in names if name in fields), 1000)
+        limit = min([self.most_tokens, *(fields[name] for name in names if name in fields)])
         stops = fields.get("stop") or fields.get("stop_sequences") or []
         held = max(map(len, stops), default=1) - 1
         thinking = b"<think>" in written and b"</think>" not in written
@@ -162,7 +163,8 @@ class Engine:
             return event({**more, "sequence_number": next(numbers), "type": name}, name)
 
         response = {"id": f"id-{next(_ids)}", "created_at": next(_ids), "model": self.model}
-        response["max_output_tokens"] = fields.get("max_output_tokens", 1000 - prompt_tokens)
+        asked = fields.get("max_output_tokens", 1000 - prompt_tokens)
+        response["max_output_tokens"] = min(asked, self.most_tokens)
         yield named("created", response=response)
         status = {"stop": "completed", "length": "incomplete"}.get(reason, "cancelled")
         parts, items = list(_parts(deltas)), []

@@ -262,3 +262,27 @@ def test_a_long_answer_is_kept_as_its_text_alone():
     assert sum(taken) > len(b"".join(WORDS * 100)) - UNREAD_BYTES
     transcript.check()
     assert transcript.parts[0].text == b"".join((WORDS * 100)[:-1]).decode()
+
+
+@pytest.mark.parametrize("fields", [{}, {"max_tokens": 500}])
+def test_the_servers_own_limit_holds_across_the_join_of_a_response(fields):
+    dialect = Dialect.RESPONSES
+    engine, body = Engine(dialect, WORDS, most_tokens=4), request(dialect, fields)
+    whole, client = engine.stream(body), Client(dialect, fields, random.Random(0))
+    assert not client.take(whole[: whole.index(b"event: response.output_text.delta") + 400])
+    assert client.resume(engine)
+    assert understood(client.received) == understood(whole)
+
+
+@pytest.mark.parametrize(
+    ("fields", "in_reasoning", "in_text"),
+    [
+        ({"presence_penalty": 0, "thinking": {"type": "adaptive"}}, True, True),
+        ({"frequency_penalty": -1}, False, False),
+        ({"thinking": {"type": "enabled", "budget_tokens": 2000}}, False, True),
+        ({"thinking_token_budget": 50}, False, True),
+    ],
+)
+def test_what_a_continuation_would_change_is_known(fields, in_reasoning, in_text):
+    sent = SentRequest(Dialect.CHAT, request(Dialect.CHAT, fields).encode())
+    assert (sent.goes_on_alike(True), sent.goes_on_alike(False)) == (in_reasoning, in_text)
