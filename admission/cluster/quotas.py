@@ -2,7 +2,7 @@
 
 Quotas are not divided. Each gateway keeps whole buckets and drains them by what the others report
 spending, so a tenant may use any split of gateways. What it overspends between two reports becomes
-a debt. While no reports come, each gateway takes the others to be spending as much as itself.
+a debt. A gateway whose reports do not come, or cannot be read, is taken to spend as much as we do.
 """
 
 from collections.abc import Collection, Mapping
@@ -47,7 +47,7 @@ def spendings(quotas: Mapping[str, Quota], now: float) -> Spendings:
 class SharedQuotas:
     def __init__(self) -> None:
         self._applied: dict[str, dict[str, Spending]] = {}  # by peer, then tenant
-        self._own_totals: dict[Bucket, float] = {}  # kept only while out of contact
+        self._own_totals: dict[Bucket, float] = {}  # kept only while some peer is unheard
 
     def apply(
         self,
@@ -76,17 +76,24 @@ class SharedQuotas:
                     applied[name] = spending
         for peer in gone:
             self._applied.pop(peer, None)
-        self._own_totals = {}
 
     def carry_on(self, quotas: Mapping[str, Quota], gateways: int, now: float) -> None:
         """With no word from the others, allow each tenant an equal part of its quota here."""
-        before, self._own_totals = self._own_totals, {}
         for quota in quotas.values():
+            quota.elsewhere = 0
+        self.allow_for(quotas, gateways - 1, gateways, now)
+
+    def allow_for(
+        self, quotas: Mapping[str, Quota], unheard: int, gateways: int, now: float
+    ) -> None:
+        """Leave an equal part of each quota to each `unheard` gateway. Call after `apply`."""
+        before, self._own_totals = self._own_totals, {}
+        for quota in quotas.values() if unheard else ():
             if limit := quota.tenant.max_concurrency:
-                quota.elsewhere = limit - max(1, limit // gateways)
+                quota.elsewhere += limit - max(1, limit * (gateways - unheard) // gateways)
             for bucket in (quota.requests, quota.tokens):
                 spent = bucket.spent_total - before.get(bucket, bucket.spent_total)
-                bucket.drain(spent * (gateways - 1), now)
+                bucket.drain(spent * unheard, now)
                 self._own_totals[bucket] = bucket.spent_total
 
 

@@ -117,8 +117,13 @@ class ClusterSync:
             owes_room=controller.sessions.pools_that_owe_room(),
         )
 
-    def hear(self, reports: Mapping[str, Report], remembered: bool, now: float) -> list[str]:
-        """Take in the others' reports. Returns the peers that are gone, to be struck out."""
+    def hear(
+        self, reports: Mapping[str, Report], remembered: bool, now: float, unreadable: int = 0
+    ) -> list[str]:
+        """Take in the others' reports. Returns the peers that are gone, to be struck out.
+
+        For `unreadable` of the peers, the reports are stand-ins that say nothing of tenants.
+        """
         heard = {name: report.claims for name, report in reports.items()}
         gone = self.rebalancer.settle(heard, remembered, now)
         for name, report in reports.items():
@@ -129,6 +134,7 @@ class ClusterSync:
         self._quotas.apply(self._controller.quotas, tenants, gone, self.rebalancer.settled, now)
         for name in gone:
             self.peers.pop(name, None)
+        self._quotas.allow_for(self._controller.quotas, unreadable, 1 + len(self.live_peers), now)
         self._peer_loads = _summed_loads(self.peers.values())
         self._in_contact = True
         self._enforce()

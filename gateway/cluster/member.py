@@ -142,7 +142,8 @@ class Cluster:
         reads.reports.pop(self.name, None)
         reports = self._peers.read(reads.reports, self._sharing.peers, self._report.claims)
         known = set(self._sharing.live_peers)
-        self._gone = self._sharing.hear(reports, reads.remembered, time.monotonic())
+        unreadable = len(self._peers.unreadable)
+        self._gone = self._sharing.hear(reports, reads.remembered, time.monotonic(), unreadable)
         for name in sorted(known ^ self._sharing.live_peers.keys()):
             log.info("gateway left" if name in known else "gateway joined", extra={"gateway": name})
 

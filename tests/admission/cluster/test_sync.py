@@ -16,13 +16,14 @@ KV_TOKENS = 30_000
 
 
 class Gateways:
-    def __init__(self, count=3, **limits):
+    def __init__(self, count=3, slots=300, **limits):
         self.now = 0.0
         self.reports = {}
         self.members = []
+        self.unreadable, self.cut_off = set(), set()
         tenants = {"app": Tenant("app", **limits)}
         route = Route("all", {"main": 1}, slo=Slo(tpot_s=0.05), queue_timeout_s=3600)
-        self.policy = Policy({"main": Pool("main", (), 300)}, (route,), tenants)
+        self.policy = Policy({"main": Pool("main", (), slots)}, (route,), tenants)
         for _ in range(count):
             self.add()
         self.run(3)
@@ -40,9 +41,12 @@ class Gateways:
             for controller, sharing in self.members:
                 name = sharing.rebalancer.name
                 report = sharing.report(self.now)
-                if in_contact:
+                if name in self.unreadable:
+                    report = replace(report, tenants={})
+                if in_contact and name not in self.cut_off:
                     others = {key: value for key, value in self.reports.items() if key != name}
-                    sharing.hear(others, name in self.reports, self.now)
+                    unreadable = len(self.unreadable - {name})
+                    sharing.hear(others, name in self.reports, self.now, unreadable)
                     self.reports[name] = report
                 else:
                     sharing.lose_contact(self.now)
@@ -166,3 +170,51 @@ def test_a_peers_kv_use_is_not_taken_for_a_surcharge_on_our_own():
         load = EngineLoad(1, 0, 0.6, steps_total=100 * step)
         controller.observe_load(backend, load, gateways.now)
     assert backend.foreign_kv_tokens > 10_000 and not backend.calibration.surcharge
+
+
+def test_gateways_that_cannot_read_each_other_divide_a_quota():
+    gateways = Gateways(2, requests_per_minute=60)
+    gateways.unreadable = {"g0", "g1"}
+    accepted = 0
+    for _ in range(300):
+        gateways.run(ROUND_S)
+        accepted += gateways.accepted(0, 1) + gateways.accepted(1, 1)
+    assert accepted == pytest.approx(60 + 60, abs=6)
+
+    gateways = Gateways(2, max_concurrency=8)
+    gateways.unreadable = {"g0", "g1"}
+    gateways.run(ROUND_S)
+    assert [gateways.accepted(gateway, 8) for gateway in range(2)] == [4, 4]
+
+
+@pytest.mark.parametrize("fault", ["cut off", "starts without Redis", "never has Redis"])
+def test_gateways_that_cannot_hear_each_other_keep_to_the_slots_by_the_engines_gauges(fault):
+    slots = 40
+    gateways = Gateways(1 if fault == "never has Redis" else 2, slots)
+    tickets, totals = [], []
+
+    def saturate(seconds):
+        """Each answer takes 4 s. Returns how many the engine held in each round."""
+        for _ in range(round(seconds / ROUND_S)):
+            now = gateways.now
+            for index, (controller, _) in enumerate(gateways.members):
+                if controller.pools["main"].waiting < 20:
+                    tickets.extend((controller, gateways.submit(index)) for _ in range(3))
+            for controller, ticket in tickets:
+                if ticket.running and now - ticket.arrived_at - ticket.queue_s > 4:
+                    controller.finish(ticket, Outcome.COMPLETED, now)
+            tickets[:] = [each for each in tickets if each[1].outcome is None]
+            gateways.run(ROUND_S)
+            totals.append(sum(ticket.running for _, ticket in tickets))
+            running = min(totals[-1], slots)
+            load = EngineLoad(running, totals[-1] - running, 0.1, steps_total=10 * len(totals))
+            for controller, _ in gateways.members:
+                controller.observe_load(controller.backends["b"], load, gateways.now)
+        return totals[-round(seconds / ROUND_S) :]
+
+    assert max(saturate(10)) == slots
+    if fault != "cut off":
+        gateways.add()
+    gateways.cut_off = {"g0"} if fault == "cut off" else {"g0", "g1", "g2"}
+    held = saturate(20)
+    assert max(held) <= slots + 1 and sum(held) / len(held) > 0.95 * slots
