@@ -14,9 +14,10 @@ from admission.request import Request
 from admission.sessions.session import Session, SessionKind
 
 # First turns have a table of their own, so that one-off requests push out no session. With about
-# 250 bytes a mark, sessions included, both together stay under 30 MB.
+# 580 bytes a mark, sessions included, both together come to about 67 MB.
 _MOST_FIRST_MARKS, _MOST_MARKS = 16_384, 98_304
 _MOST_NAMES, _MOST_KINDS = 32_768, 1024
+_QUIET_S = 3600.0  # a tenant that has begun no session for this long is taken to have left
 _TAIL_BLOCKS = 2  # a client may rewrite this much of the end of its last prompt
 _MOST_BRANCHES = 16  # with more, the block is the end of a shared prompt and not of a history
 # A named session of at least so many turns may replace its history with one this much smaller.
@@ -34,6 +35,7 @@ class SessionTable:
         self._names: OrderedDict[int, Session | None] = OrderedDict()  # None: several use it
         self._kinds: dict[str | None, OrderedDict[Hashable, SessionKind]] = {}  # by tenant
         self._kind_count = 0
+        self._began_at: dict[str | None, float] = {}  # the latest session of each of those
 
     def begin_turn(
         self, request: Request, route: Route, shared_blocks: Callable[[], int], now: float
@@ -53,7 +55,7 @@ class SessionTable:
             session, blocks, history_tokens = summarised, shared_blocks(), 0
         else:
             blocks, history_tokens = shared_blocks(), 0
-            session = Session(request.tenant, self._kind(request, route, blocks), route, now)
+            session = Session(request.tenant, self._kind(request, route, blocks, now), route, now)
         # The first to use a system prompt was not yet known to share it.
         kinds, key = self._kinds.get(request.tenant), (route.name, request.prefix[0])
         if kinds and key in kinds:
@@ -106,23 +108,26 @@ class SessionTable:
         is_shared = holder is None or (is_known and holder is not session and holder.answered > 1)
         _keep(self._names, key, None if is_shared else session, _MOST_NAMES)
 
-    def _kind(self, request: Request, route: Route, shared_blocks: int) -> SessionKind:
+    def _kind(self, request: Request, route: Route, shared_blocks: int, now: float) -> SessionKind:
         family = request.prefix[0] if shared_blocks else request.prompt_tokens.bit_length() // 2
         kinds, key = self._kinds.setdefault(request.tenant, OrderedDict()), (route.name, family)
         kind = kinds.pop(key, None)
         self._kind_count += kind is None
         kinds[key] = kind = kind or SessionKind()
+        self._began_at[request.tenant] = now
         if self._kind_count > _MOST_KINDS:
-            self._forget_a_kind()
+            self._forget_a_kind(now)
         return kind
 
-    def _forget_a_kind(self) -> None:
-        """Of the tenant that has most, so that none can make Weir forget another's."""
-        tenant = max(self._kinds, key=lambda each: len(self._kinds[each]))
+    def _forget_a_kind(self, now: float) -> None:
+        """Of a tenant that has left, or else that has most, so none can push out another's."""
+        tenant = min(self._began_at, key=self._began_at.__getitem__)
+        if now - self._began_at[tenant] < _QUIET_S:
+            tenant = max(self._kinds, key=lambda each: len(self._kinds[each]))
         self._kinds[tenant].popitem(last=False)
         self._kind_count -= 1
         if not self._kinds[tenant]:
-            del self._kinds[tenant]
+            del self._kinds[tenant], self._began_at[tenant]
 
 
 def _is_latest(known: Session, request: Request, blocks: int) -> bool:

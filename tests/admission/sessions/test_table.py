@@ -109,3 +109,15 @@ def test_no_tenant_can_make_weir_forget_anothers_kinds(monkeypatch):
     for start in range(1000, 2000, 10):
         turns.answered(blocks(start, 8), tenant="b")
     assert turns.begin(SYSTEM + blocks(200, 4), tenant="a").kind is kind
+
+
+def test_the_kinds_of_tenants_that_have_gone_quiet_are_forgotten_first(monkeypatch):
+    monkeypatch.setattr(table_module, "_MOST_KINDS", 8)
+    turns = Turns()
+    for gone in range(8):
+        turns.answered(blocks(100, 8), tenant=f"gone-{gone}")
+    turns.now += 2 * 3600
+    starts = range(1000, 1080, 10)
+    kinds = [turns.answered(blocks(start, 8), tenant="live").kind for start in starts]
+    again = [turns.begin(blocks(start, 4) + blocks(9, 4), tenant="live").kind for start in starts]
+    assert all(kind is before for kind, before in zip(again, kinds, strict=True))
