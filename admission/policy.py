@@ -117,6 +117,7 @@ class Route:
     slo: Slo = NO_TARGETS
     priority: int = 0  # higher starts sooner
     queue_timeout_s: float = DEFAULT_QUEUE_TIMEOUT_S
+    chose_default_timeout: bool = False  # that value was written out, so it binds as any other does
     min_share: float = DEFAULT_MIN_SHARE
     order: Order = Order.CHEAPEST
     background: bool = False  # yields to every other route, whatever the priorities
@@ -130,7 +131,8 @@ class Route:
     def session_timeout_s(self) -> float:
         """How long a turn may wait for the room that its session has had to give up."""
         is_default = self.queue_timeout_s == DEFAULT_QUEUE_TIMEOUT_S
-        return _SESSION_TIMEOUT_S if is_default else self.queue_timeout_s
+        is_unset = is_default and not self.chose_default_timeout
+        return _SESSION_TIMEOUT_S if is_unset else self.queue_timeout_s
 
     def wait_limit_s(self, max_wait_s: float | None) -> float:
         """A client can only shorten the queue timeout."""

@@ -87,7 +87,7 @@ class PoolSection(Section):
     pass_priority: f.Flag = False
     """Pass a route's priority on to vLLM, which needs `--scheduling-policy priority`."""
     api_key: f.Secret | None = None
-    """The backends' `--api-key`. Without it, a client's Authorization header passes through."""
+    """The backends' `--api-key`. Without it, a key that is no tenant's passes through."""
     ca_file: f.Text | None = None
     """A PEM file of the authorities to trust for HTTPS backends.
     Default: the system's"""
@@ -161,7 +161,7 @@ class RouteSection(Section):
     priority: f.Priority = _ROUTE.priority
     """Waiting requests of a higher priority start first."""
     queue_timeout: f.Wait | None = None
-    """How long a request may wait. At 30s, an agent's turn may wait four minutes.
+    """How long a request may wait. If unset, an agent's turn may wait four minutes.
     Default: `30s`; background 6h"""
     min_share: f.Share | None = None
     """The part of its pool's GPU time that the route is sure of when others compete.

@@ -69,7 +69,7 @@ def _all_but_tenants(policy: Policy) -> dict[str, Any]:
 
 def _route(route: Route) -> dict[str, Any]:
     usual = route_defaults(route.background)
-    usual_timeout = format_duration(usual.queue_timeout_s)
+    usual_timeout = None if route.chose_default_timeout else format_duration(usual.queue_timeout_s)
     usual_share = usual.max_backend_share if route.fills_idle == usual.fills_idle else None
     is_split = len(route.pools) > 1
     return _changed(

@@ -321,3 +321,11 @@ def test_a_written_policy_reads_back_the_same_and_holds_no_key():
     written = policy_to_yaml(policy)
     assert read(written).policy == policy
     assert "sk-secret" not in written
+
+
+@pytest.mark.parametrize(("setting", "waits_s"), [("", 240), ("queue_timeout: 30s", 30)])
+def test_a_queue_timeout_that_is_written_binds_sessions_too(setting, waits_s):
+    text = f"pools: {{p: {{backends: [a:1]}}}}\nroutes: [{{name: r, {setting}}}]"
+    policy = settings_from_text(text).policy
+    assert policy.routes[0].session_timeout_s == waits_s
+    assert settings_from_text(policy_to_yaml(policy)).policy == policy
