@@ -162,7 +162,7 @@ class RouteSection(Section):
     """Waiting requests of a higher priority start first."""
     queue_timeout: f.Wait | None = None
     """How long a request may wait. If unset, an agent's turn may wait four minutes.
-    Default: `30s`; background 6h"""
+    Default: 30s; background 6h"""
     min_share: f.Share | None = None
     """The part of its pool's GPU time that the route is sure of when others compete.
     Default: `0.1`; background 0"""
