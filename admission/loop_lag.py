@@ -43,6 +43,9 @@ _GAIN = 0.1
 _MOST_GROWTH = 1.05
 _MOST_SHRINKAGE = 0.9
 _REOPENING = 1.25  # while the loop has room for twice as much, which takes three windows
+# Starting a request costs the loop at once, so thousands of cheap streams leave room for a burst of
+# starts that would stall them all. A tick may have so many times its usual share, or the least.
+_BURST, _LEAST_STARTS = 2.0, 10
 # The operator is told when requests were held in this part of recent windows, until it is far less.
 _WINDOWS_REPORTED = 50
 _REPORT_FROM = 0.3
@@ -56,10 +59,11 @@ _LAGS_KEPT_S = 60.0  # longer than any span that is timed
 
 
 class _Work(NamedTuple):
-    """Running totals, in relayed tokens."""
+    """Running totals, in relayed tokens but for the last."""
 
     admitted: int
     refused: int
+    leases: int
 
 
 class _Window(NamedTuple):
@@ -67,9 +71,10 @@ class _Window(NamedTuple):
     lag_s: float  # the worst
     flooded: bool  # whether refusals were most of the work
     held: bool  # whether a request was kept waiting
+    leases_per_s: float
 
 
-_IDLE = _Window(busy=0.0, lag_s=0.0, flooded=False, held=False)
+_IDLE = _Window(busy=0.0, lag_s=0.0, flooded=False, held=False, leases_per_s=0.0)
 
 
 class _Tally:
@@ -84,11 +89,12 @@ class _Tally:
         self.most_running = 0
         self.held = False
 
-    def window(self, work: _Work) -> _Window:
+    def window(self, work: _Work, now: float) -> _Window:
         busy = self.worked_s / (self.worked_s + self.idle_s)
         admitted = work.admitted - self.work_before.admitted
         refused = work.refused - self.work_before.refused
-        return _Window(busy, self.lag_s, refused > admitted, self.held)
+        leases_per_s = (work.leases - self.work_before.leases) / (now - self.since)
+        return _Window(busy, self.lag_s, refused > admitted, self.held, leases_per_s)
 
 
 class LoopMonitor:
@@ -151,8 +157,10 @@ class OverloadLimiter:
         self.intervals = IntervalControl()
         self.limiting = False  # it has been holding requests back for a while
         self._ceiling = math.inf
+        self._starts_per_tick = math.inf
+        self._last_lease = math.inf  # the `leases_total` at which this tick's starts are used up
         self._tick_s = _RESTING_TICK_S
-        self._tally = _Tally(0.0, _Work(0, 0))
+        self._tally = _Tally(0.0, _Work(0, 0, 0))
         self._windows = deque([_IDLE] * _WINDOWS_REPORTED, _WINDOWS_REPORTED)
 
     def started(self) -> None:
@@ -164,14 +172,14 @@ class OverloadLimiter:
 
     @property
     def closed(self) -> bool:
-        return self.running >= self._ceiling
+        return self.running >= self._ceiling or self.leases_total >= self._last_lease
 
     def try_start(self) -> Denial | None:
         """Call only for a request that wants to start, since a denial is counted."""
-        if self.running < self._ceiling:
+        if self.running < self._ceiling and self.leases_total < self._last_lease:
             return None
         self._tally.held = True
-        return Denial(GATEWAY, self.running + 1, self._ceiling)
+        return Denial(GATEWAY, self.running + 1, min(self._ceiling, self.running))
 
     # The loop's timer.
 
@@ -183,13 +191,14 @@ class OverloadLimiter:
         """
         events_total -= self.intervals.events_saved_total
         refusals = ended_total - (self.leases_total - self.running)
-        work = _Work(events_total + _LEASE_TOKENS * self.leases_total, _REFUSAL_TOKENS * refusals)
+        admitted = events_total + _LEASE_TOKENS * self.leases_total
+        work = _Work(admitted, _REFUSAL_TOKENS * refusals, self.leases_total)
         if self.loop.due_at == math.inf:
             self._tally = _Tally(now, work)
         else:
             self._count(worked_s, self.loop.note_tick(now))
         if now - self._tally.since >= _WINDOW_S:
-            self._windows.append(self._tally.window(work))
+            self._windows.append(self._tally.window(work, now))
             self._judge(self._tally.most_running)
             busy = self.loop.busy if self.running > _HARMLESS_REQUESTS else 0.0
             self.intervals.note_load(busy, now - self._tally.since)
@@ -198,6 +207,7 @@ class OverloadLimiter:
         strained = last.busy >= _BUSY_LIMIT / 2 or last.lag_s > _LAG_LIMIT_S
         watchful = strained and self.running > _HARMLESS_REQUESTS
         self._tick_s = _TICK_S if watchful else _RESTING_TICK_S
+        self._last_lease = self.leases_total + self._starts_per_tick if watchful else math.inf
         self.loop.expect_tick(now + self._tick_s)
         return self._tick_s
 
@@ -211,9 +221,11 @@ class OverloadLimiter:
     def _judge(self, running: int) -> None:
         recent = list(self._windows)[-_WINDOWS_JUDGED:]
         self.loop.note_windows(recent)
-        self._ceiling = math.inf
+        self._ceiling = self._starts_per_tick = math.inf
         if (change := self._change(recent)) is not None:
             self._ceiling = max(math.ceil(change * running), _HARMLESS_REQUESTS)
+            usual = _TICK_S * sum(window.leases_per_s for window in recent) / len(recent)
+            self._starts_per_tick = max(_BURST * usual, _LEAST_STARTS)
         held = sum(window.held for window in self._windows) / _WINDOWS_REPORTED
         self.limiting = held >= (_REPORT_UNTIL if self.limiting else _REPORT_FROM)
 

@@ -78,6 +78,24 @@ def test_it_stops_when_the_pressure_ends():
     assert loop.limiter.intervals.last_asked(loop.now) == 1
 
 
+def test_a_full_loop_with_thousands_of_streams_lets_its_queue_in_a_few_at_each_tick():
+    limiter, now, starts = OverloadLimiter(), 0.0, []
+    for _ in range(3000):
+        limiter.started()
+    for _ in range(400):
+        now += limiter.tick(0.05, 0, 0, now)
+        for _ in range(6):
+            limiter.stopped()
+        before = limiter.leases_total
+        # A queue forms only once the gate has been watching for a while.
+        while limiter.leases_total - before < (6 if now < 3 else 300) and not limiter.try_start():
+            limiter.started()
+        if 3 <= now < 3.1:
+            starts.append(limiter.leases_total - before)
+            assert limiter.closed
+    assert starts and all(6 < count < 20 for count in starts)
+
+
 def test_a_few_streams_are_not_what_keeps_a_loop_busy():
     limiter = OverloadLimiter()
     for _ in range(64):
