@@ -1,30 +1,39 @@
 """What one backend's gates last said, so that a waiting request is not judged at every event."""
 
 import math
+from typing import NamedTuple
 
 from admission.denial import Denial
-from admission.request import Ticket
 
-_MOST_REQUESTS = 64  # more than one round of the scheduler tries
+_MOST_KEPT = 64  # more than one round of the scheduler tries
+
+
+class _Kept(NamedTuple):
+    denial: Denial
+    size: int
+    until: float
 
 
 class DenialCache:
+    """A denial is kept for an asker, which is one request or a kind of request."""
+
     def __init__(self, now: float) -> None:
         self.closed: Denial | None = None  # why it takes no request at all
         self.recheck_at = now  # until when that answer stands
-        self.by_request: dict[Ticket, tuple[Denial, float]] = {}  # each until its time
+        self._kept: dict[object, _Kept] = {}
 
     def set_closed(self, denial: Denial | None, until: float) -> None:
         self.closed, self.recheck_at = denial, until
 
-    def get(self, ticket: Ticket, now: float) -> Denial | None:
-        kept = self.by_request.get(ticket)
-        return kept[0] if kept and now < kept[1] else None
+    def get(self, asker: object, size: int, now: float) -> Denial | None:
+        """What was denied at one size is denied at any larger."""
+        kept = self._kept.get(asker)
+        return kept.denial if kept and now < kept.until and size >= kept.size else None
 
-    def put(self, ticket: Ticket, denial: Denial, until: float) -> None:
-        if len(self.by_request) > _MOST_REQUESTS:
-            self.by_request.clear()
-        self.by_request[ticket] = denial, until
+    def put(self, asker: object, size: int, denial: Denial, until: float) -> None:
+        if len(self._kept) > _MOST_KEPT:
+            self._kept.clear()
+        self._kept[asker] = _Kept(denial, size, until)
 
     def load_rose(self) -> None:
         """Added load cannot make a denied request pass, so those denials are kept."""
@@ -32,10 +41,10 @@ class DenialCache:
 
     def load_fell(self, *, to_nothing: bool) -> None:
         self.recheck_at = -math.inf
-        if self.by_request:
-            denials = () if to_nothing else self.by_request.items()
-            self.by_request = {t: d for t, d in denials if not d[0].gate.cleared_by_release}
+        if self._kept:
+            kept = () if to_nothing else self._kept.items()
+            self._kept = {asker: k for asker, k in kept if not k.denial.gate.cleared_by_release}
 
     def clear(self) -> None:
         self.recheck_at = -math.inf
-        self.by_request.clear()
+        self._kept.clear()
