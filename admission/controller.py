@@ -121,6 +121,7 @@ class Controller:
 
     def _fleet_changed(self) -> None:
         self.sessions.tracker.forget_lost_backends()
+        self.sessions.tracker.table.size_for(len(self.registry.backends))
         self._intake.table.forget()
         self._rerouter.fleet_changed()
 
@@ -273,9 +274,9 @@ class Controller:
         if waiting.jobs:
             shedding.run_timers(now, inclusive=False)
             pools = self.registry.pools
-            recheck_at = self._scheduler.run(pools, now)
+            recheck_at = self._scheduler.run(pools, now, queue_changed=waiting.take_changed())
             while self._has_background and self._pausing.make_room_in(pools, now):
-                recheck_at = self._scheduler.run(pools, now)
+                recheck_at = self._scheduler.run(pools, now, queue_changed=True)
             recheck_at = min(recheck_at, self._fallbacks.run(now))
             if self.sessions.lines:
                 recheck_at = min(recheck_at, now + RECHECK_S)
@@ -388,6 +389,7 @@ class Controller:
             ticket.see_first_token(now)
             self.registry.reconcilers[backend].first_token(reservation, now)
             backend.first_token(reservation, now)
+            self.registry.look_first_at(backend)
             self._publish(Event.FIRST_TOKEN, ticket)
 
     def pause(self, ticket: Ticket, now: float) -> None:

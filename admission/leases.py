@@ -65,7 +65,7 @@ class Leases:
         if backend.leaving:
             self._registry.drop_if_gone(backend)
         else:
-            pools[backend.pool].look_first_at(backend)
+            self._registry.look_first_at(backend)
 
 
 def held(ticket: Ticket, now: float) -> tuple[Ledger, Reservation]:

@@ -4,10 +4,13 @@ import bisect
 from collections import OrderedDict
 
 from admission.estimators.ewma import Ratio
+from admission.estimators.prefix_directory import PrefixDirectory
 from admission.request import Request
 
-# At about 150 bytes a block, the whole fleet's index stays under 40 MB.
-FLEET_BLOCKS = 262_144
+# An entry is a block of about 256 tokens, or the unhashed end of a context, which may be tiny. So
+# their number is bounded too: by the cache's size, and within these limits whatever that is.
+_TOKENS_PER_ENTRY = 64
+_LEAST_ENTRIES, _MOST_ENTRIES = 4096, 262_144
 _UNKNOWN_CACHE_TOKENS = 500_000
 
 
@@ -15,8 +18,9 @@ class PrefixIndex:
     """An approximate index of the engine's cache: the same size, LRU, and tails out first."""
 
     def __init__(self) -> None:
-        self._capacity_tokens = _UNKNOWN_CACHE_TOKENS
-        self._most_blocks = FLEET_BLOCKS
+        self.set_capacity(None)
+        self._directory: PrefixDirectory[PrefixIndex] | None = None
+        self._as_holder: tuple[PrefixIndex] = (self,)
         self.shared_tokens = 0.0  # counted more than once in the running requests' contexts
         self.hit_rate: float | None = None
         self.blocks: OrderedDict[object, float] = OrderedDict()
@@ -28,9 +32,19 @@ class PrefixIndex:
 
     def set_capacity(self, tokens: int | None) -> None:
         self._capacity_tokens = tokens or _UNKNOWN_CACHE_TOKENS
+        entries = self._capacity_tokens // _TOKENS_PER_ENTRY
+        self._most_entries = min(max(entries, _LEAST_ENTRIES), _MOST_ENTRIES)
 
-    def set_most_blocks(self, blocks: int) -> None:
-        self._most_blocks = blocks
+    def list_in(self, directory: "PrefixDirectory[PrefixIndex] | None") -> None:
+        """From now on its blocks are in this directory, and in no other."""
+        if directory is self._directory:
+            return
+        for block in self.blocks:
+            if self._directory is not None:
+                self._directory.remove(block, self._as_holder)
+            if directory is not None:
+                directory.add(block, self._as_holder)
+        self._directory = directory
 
     @property
     def trust(self) -> float:
@@ -86,7 +100,7 @@ class PrefixIndex:
         self.remember(request.prefix, request.prefix_tokens)
 
     def remember(self, prefix: tuple[int, ...], prefix_tokens: int) -> None:
-        blocks = self.blocks
+        blocks, directory = self.blocks, self._directory
         block_tokens = prefix_tokens / max(len(prefix), 1)
         for block in reversed(prefix):
             if block in blocks:
@@ -94,10 +108,18 @@ class PrefixIndex:
             else:
                 blocks[block] = block_tokens
                 self._tokens += block_tokens
-        while blocks and (self._tokens > self._capacity_tokens or len(blocks) > self._most_blocks):
-            self._tokens -= blocks.popitem(last=False)[1]
+                if directory is not None:
+                    directory.add(block, self._as_holder)
+        while blocks and (self._tokens > self._capacity_tokens or len(blocks) > self._most_entries):
+            oldest, tokens = blocks.popitem(last=False)
+            self._tokens -= tokens
+            if directory is not None:
+                directory.remove(oldest, self._as_holder)
 
     def forget(self) -> None:
+        if self._directory is not None:
+            for block in self.blocks:
+                self._directory.remove(block, self._as_holder)
         self.blocks.clear()
         self._tokens = 0.0
 

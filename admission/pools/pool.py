@@ -1,14 +1,17 @@
 """One pool: its backends, its queue, and what has lately held that queue back."""
 
 import math
+from collections import deque
 
 from admission.denial import GATES, QUOTA, Denial
 from admission.estimators.ewma import Rate
+from admission.estimators.prefix_directory import PrefixDirectory
+from admission.estimators.prefix_index import PrefixIndex
 from admission.estimators.route_demand import RouteDemand
 from admission.job import Constraints, Job
 from admission.ledger.ledger import Ledger
 from admission.policy import Policy, Pool, Route
-from admission.pools.candidates import Candidates
+from admission.pools.candidates import FEW, Candidates
 from admission.pools.demand import PoolDemand, PoolMembers
 from admission.queueing.drain_rate import DrainRate
 from admission.queueing.fair_queue import PoolQueue
@@ -18,6 +21,8 @@ from admission.request import Outcome
 # Clients name the models, so what is worked out for each is kept for no more than this many.
 MOST_REMEMBERED = 1024
 _HELD_WINDOW_S = 10.0  # over which the gate that binds is judged
+# With no news in the queue, a large pool is gone through no faster than this: about half a step.
+_FASTEST_SWEEP_S = 0.01
 
 
 class PoolState:
@@ -36,13 +41,17 @@ class PoolState:
         self.overload = OverloadDetector()
         self.denial: Denial | None = None  # what last stopped the whole queue
         self.held_back = {gate: Rate(_HELD_WINDOW_S, now) for gate in GATES.values()}
-        self._look_first: list[Ledger] = []  # in the next round, if that cannot look at all
+        # Where a round cannot look at all backends, the next one looks at these.
+        self._changed: deque[Ledger] = deque(maxlen=FEW)
+        self._expected: list[Ledger] = []
+        self.sweep_at = now  # when the next few in turn are due
+        self._directory: PrefixDirectory[PrefixIndex] = PrefixDirectory()
         self.refresh()
 
     def refresh(self) -> None:
         """Call when a backend comes, goes, or changes in health or description."""
         self.usable = [backend for backend in self.backends if backend.usable]
-        self.whole = Candidates(self.usable)
+        self.whole = Candidates(self.usable, self._directory)
         servers: dict[str, list[Ledger]] = {}
         for backend in self.backends:
             if (server := backend.spec.info.server) is not None:
@@ -106,8 +115,8 @@ class PoolState:
         if found is None:
             if len(self._candidates) >= MOST_REMEMBERED:
                 self._candidates.clear()
-            found = Candidates([backend for backend in self.usable if constraints.met_by(backend)])
-            self._candidates[constraints] = found
+            backends = [backend for backend in self.usable if constraints.met_by(backend)]
+            found = self._candidates[constraints] = Candidates(backends, self._directory)
         return found
 
     def constraints(self, model: str | None, context_tokens: int) -> Constraints:
@@ -133,25 +142,35 @@ class PoolState:
         return self.candidates(Constraints(model, min_context)).all
 
     def look_first_at(self, backend: Ledger) -> None:
-        self._look_first = [backend]
+        if self.whole.many:
+            self._changed.append(backend)
 
     def expect(self, constraints: Constraints) -> None:
         """If only some backends will do for a waiting request, the next round looks at those."""
         if self.whole.many and len((candidates := self.candidates(constraints)).all) < len(
             self.usable
         ):
-            self._look_first = candidates.in_turn()
+            self._expected = candidates.in_turn()
 
-    def for_round(self) -> list[Ledger]:
-        """The backends that one round of the scheduler looks at."""
+    def for_round(self, now: float, *, queue_changed: bool) -> list[Ledger]:
+        """The backends that one round of the scheduler looks at.
+
+        Of many, those that have changed, and a few more if the queue has or their time is due.
+        """
         if not self.whole.many:
             return self.usable
-        if not self._look_first and (queues := self.queue.in_the_way(background=True)):
-            self.expect(next(iter(queues[0].jobs)).constraints)
-        backends = self.whole.in_turn()
-        first, self._look_first = self._look_first, []
-        first = [b for b in first if b.usable and b.pool == self.name and b not in backends]
-        return first + backends
+        backends: list[Ledger] = []
+        if queue_changed or now >= self.sweep_at:
+            if not self._expected and (queues := self.queue.in_the_way(background=True)):
+                self.expect(next(iter(queues[0].jobs)).constraints)
+            backends = self.whole.in_turn()
+            self.sweep_at = now + _FASTEST_SWEEP_S * FEW / len(self.usable)
+        first = dict.fromkeys([*self._changed, *self._expected])
+        self._changed.clear()
+        self._expected = []
+        return [
+            b for b in first if b.usable and b.pool == self.name and b not in backends
+        ] + backends
 
     def note_arrival(self, job: Job, now: float) -> RouteDemand:
         """Returns where it was counted."""

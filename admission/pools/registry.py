@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from admission.estimators.prefix_index import FLEET_BLOCKS
 from admission.job import Constraints, Job
 from admission.ledger.ledger import ClusterShare, Ledger
 from admission.ledger.reconciler import Reconciler
@@ -50,7 +49,6 @@ class BackendRegistry:
             backend.set_cluster(self._first_share)
             if peer := next((b for b in pool.backends if b.latency.settled), None):
                 backend.latency.adopt(peer.latency.export())
-            self._divide_prefix_index()
         if backend.leaving or backend not in pool.backends:
             self._leave_pool(backend)
             backend.leaving = False
@@ -70,7 +68,6 @@ class BackendRegistry:
             del self.backends[backend.name], self.reconcilers[backend]
             backend.on_tick = None
             backend.prefixes.forget()  # an ended request's lease may keep the ledger alive
-            self._divide_prefix_index()
 
     def describe(self, backend: Ledger, info: BackendInfo) -> None:
         if info == backend.info:
@@ -88,6 +85,12 @@ class BackendRegistry:
             backend.advance(now)
             reconciler.scraped(load, now)
             backend.recheck()
+            self.look_first_at(backend)
+
+    def look_first_at(self, backend: Ledger) -> None:
+        """Its gates may have opened."""
+        if pool := self.pools.get(backend.pool):
+            pool.look_first_at(backend)
 
     def set_available(self, backend: Ledger, available: bool, now: float) -> None:
         self._note_time(backend, now)
@@ -137,12 +140,8 @@ class BackendRegistry:
         self._on_change()
 
     def _leave_pool(self, backend: Ledger) -> None:
+        backend.prefixes.list_in(None)
         pool = self.pools.get(backend.pool)
         if pool is not None and backend in pool.backends:
             pool.backends.remove(backend)
             self._refresh(pool)
-
-    def _divide_prefix_index(self) -> None:
-        blocks = FLEET_BLOCKS // max(len(self.backends), 1)
-        for backend in self.backends.values():
-            backend.prefixes.set_most_blocks(blocks)

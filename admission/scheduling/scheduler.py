@@ -70,7 +70,7 @@ class Scheduler:
             return Denial(ROUTE_LIMIT, offered, limit, ROUTE_CONCURRENCY)
         return self.limiter.try_start()
 
-    def run(self, pools: Mapping[str, PoolState], now: float) -> float:
+    def run(self, pools: Mapping[str, PoolState], now: float, *, queue_changed: bool) -> float:
         """Serve every queue. Returns when a gate might open with no event to say so.
 
         A pool's own routes go first, then those that borrow, then background work. The later ones
@@ -86,7 +86,7 @@ class Scheduler:
 
         def serve(waiting: PoolState, serving: PoolState, queues: list[RouteQueue]) -> None:
             if serving not in seen:
-                seen[serving] = serving.for_round()
+                seen[serving] = serving.for_round(now, queue_changed=queue_changed)
                 spare[serving] = _open(serving, seen[serving], now)
             if spare[serving]:
                 spare[serving] = _Round(self, waiting, serving, spare[serving], queues, now).run()
@@ -282,8 +282,11 @@ def _recheck_at(pool: PoolState, seen: list[Ledger], now: float) -> float:
     )
     if not pool.whole.many:
         return at
+    if len(seen) < FEW:
+        return pool.sweep_at
     # The rounds must get through the whole pool in the time that one would otherwise wait.
-    return now + min(at - now, placer.SLOWEST_RECHECK_S) * FEW / len(pool.usable)
+    at = now + min(at - now, placer.SLOWEST_RECHECK_S) * FEW / len(pool.usable)
+    return max(at, pool.sweep_at)
 
 
 def _is_bulky(job: Job, denial: Denial) -> bool:

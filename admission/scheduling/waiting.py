@@ -28,6 +28,12 @@ class WaitingRoom:
         self._awaiting_room: dict[str | None, Flow] = {}  # jobs that are in no pool's queue yet
         self._largest: Flow | None = None
         self._largest_uses = 0
+        self._changed = False
+
+    def take_changed(self) -> bool:
+        """Whether a job has joined a queue, or changed its place there, since the last call."""
+        changed, self._changed = self._changed, False
+        return changed
 
     def enter(self, job: Job, weight: float, now: float) -> None:
         pool = self._pools[job.pool]
@@ -49,6 +55,7 @@ class WaitingRoom:
         if first or not pool.queue.waiting:
             pool.drain.start_busy_period(now)
         pool.queue.add(job, weight)
+        self._changed = True
         if job.preferred is None:
             pool.expect(job.constraints)
         else:
@@ -83,6 +90,7 @@ class WaitingRoom:
 
     def refile(self, job: Job) -> None:
         self._pools[job.pool].queue.refile(job)
+        self._changed = True
         self._set_timer(job)
 
     @property

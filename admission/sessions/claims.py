@@ -1,7 +1,7 @@
 """Whose claim to room is better: by route, and then by each tenant's share for its weight."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from admission.quota import Quota
@@ -25,6 +25,7 @@ class Claims:
     def __init__(self, working_sets: Iterable[WorkingSet], quotas: Mapping[str, Quota]) -> None:
         self._working_sets = list(working_sets)
         self._quotas = quotas
+        self._worst: Standing | None = None
         self._shares: dict[str | None, float] = defaultdict(float)
         for held in self._working_sets if len(quotas) > 1 else ():
             for session in held.sessions:
@@ -43,8 +44,13 @@ class Claims:
             return False  # the last to be displaced has not yet made way
         own = self.standing(session, adding=session)
         own = own._replace(share_tokens=_UNFAIR * own.share_tokens)
-        others = (other for held in self._working_sets for other in held.sessions)
-        return any(self.standing(other) > own for other in others)
+        if self._worst is None:
+            self._worst = max(self._standings(), default=own)
+        # The worst may have left since, but mostly there is none worse and no need to look.
+        return self._worst > own and any(other > own for other in self._standings())
+
+    def _standings(self) -> Iterator[Standing]:
+        return (self.standing(each) for held in self._working_sets for each in held.sessions)
 
     def must_make_way(self, session: Session, held: WorkingSet, excess_tokens: float) -> bool:
         """The worst claims go, and of them the smallest sessions, which are cheapest to rebuild.

@@ -14,7 +14,9 @@ from admission.request import Request
 from admission.sessions.session import Session, SessionKind
 
 # First turns have a table of their own, so that one-off requests push out no session. With about
-# 580 bytes a mark, sessions included, both together come to about 67 MB.
+# 580 bytes a mark, sessions included, both together come to about 67 MB. That is for a fleet of
+# up to `_BACKENDS`, and a larger one has as much for each backend.
+_BACKENDS = 128
 _MOST_FIRST_MARKS, _MOST_MARKS = 16_384, 98_304
 _MOST_NAMES, _MOST_KINDS = 32_768, 1024
 _QUIET_S = 3600.0  # a tenant that has begun no session for this long is taken to have left
@@ -36,6 +38,10 @@ class SessionTable:
         self._kinds: dict[str | None, OrderedDict[Hashable, SessionKind]] = {}  # by tenant
         self._kind_count = 0
         self._began_at: dict[str | None, float] = {}  # the latest session of each of those
+        self._scale = 1.0
+
+    def size_for(self, backends: int) -> None:
+        self._scale = max(backends / _BACKENDS, 1.0)
 
     def begin_turn(
         self, request: Request, route: Route, shared_blocks: Callable[[], int], now: float
@@ -86,9 +92,9 @@ class SessionTable:
                 del self._first_marks[block ^ scope]
         for block in new:
             if session.under_way:
-                _keep(self._marks, block ^ scope, session, _MOST_MARKS)
+                _keep(self._marks, block ^ scope, session, self._scale * _MOST_MARKS)
             else:
-                _keep(self._first_marks, block ^ scope, session, _MOST_FIRST_MARKS)
+                _keep(self._first_marks, block ^ scope, session, self._scale * _MOST_FIRST_MARKS)
         if len(new) == 1 and session.marks and prefix[old_blocks - 1] in session.marks:
             new += (prefix[old_blocks - 1],)
         session.marks = new or session.marks
@@ -106,7 +112,7 @@ class SessionTable:
         """A name is of no use once two sessions have both gone on under it."""
         holder = self._names.get(key, session)
         is_shared = holder is None or (is_known and holder is not session and holder.answered > 1)
-        _keep(self._names, key, None if is_shared else session, _MOST_NAMES)
+        _keep(self._names, key, None if is_shared else session, self._scale * _MOST_NAMES)
 
     def _kind(self, request: Request, route: Route, shared_blocks: int, now: float) -> SessionKind:
         family = request.prefix[0] if shared_blocks else request.prompt_tokens.bit_length() // 2
@@ -153,9 +159,9 @@ def _branches(known: Session, request: Request, blocks: int) -> bool:
     return known.answered > 1 and known.branches < _MOST_BRANCHES and len(request.prefix) > blocks
 
 
-def _keep(table: OrderedDict[Key, Value], key: Key, value: Value, most: int) -> Value:
+def _keep(table: OrderedDict[Key, Value], key: Key, value: Value, most: float) -> None:
     table[key] = value
     table.move_to_end(key)
-    if len(table) > most:
-        table.popitem(last=False)
-    return value
+    for _ in range(2):  # so that it shrinks with the fleet, though not all at once
+        if len(table) > most:
+            table.popitem(last=False)

@@ -3,12 +3,13 @@
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from admission import reporting
 from admission.policy import Match, Tenant
-from admission.request import Outcome
+from admission.request import Outcome, Request
 from tests.admission.driver import Driver, info, policy, pool, route
 
 
@@ -25,6 +26,32 @@ def calls_in(action):
     finally:
         sys.setprofile(None)
     return events["call"]
+
+
+def calls_of(name, action):
+    names = Counter()
+    sys.setprofile(lambda frame, event, argument: names.update([(event, frame.f_code.co_name)]))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return names["call", name]
+
+
+def lines_in(action):
+    """The lines that it runs, which also counts each turn of a loop that calls nothing."""
+    events, before = Counter(), sys.gettrace()
+
+    def trace(frame, event, argument):
+        events[event] += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+    return events["line"]
 
 
 def test_an_arrival_costs_as_much_with_400_backends_as_with_40():
@@ -47,6 +74,90 @@ def test_a_round_costs_as_much_with_400_backends_as_with_40():
         driver.now += 1  # so that nothing cached still stands
         counts.append(calls_in(driver.dispatch))
     assert counts[1] < 1.2 * counts[0]
+
+
+def nearly_full(size, tenants=()):
+    """Each backend has room for a small request and none for a large one."""
+    backends = {f"main/{n}": info(kv=20_000) for n in range(size)}
+    driver = Driver(policy(tenants=tenants), backends)
+    for name in backends:
+        driver.run(13_000, backend=name, tenant=tenants[0].name if tenants else None)
+        driver.wait(0.3)
+    assert len(driver.running) == size
+    return driver
+
+
+def test_a_large_pool_judges_no_request_like_one_that_it_has_just_denied():
+    driver = nearly_full(48)
+
+    def pass_by():
+        for number in range(30):
+            ticket = driver.send(10_000 + number)
+            assert ticket.waiting and ticket.denial.gate.name == "kv"
+            driver.finish(ticket, Outcome.CANCELLED)
+
+    assert calls_of("check_request", pass_by) == 48
+    assert driver.send(500).lease
+
+
+def test_a_large_pool_that_denies_a_tenant_over_its_share_still_takes_anothers_request():
+    driver = nearly_full(17, [Tenant("heavy"), Tenant("light")])
+    assert all(driver.send(2000, tenant="heavy").waiting for _ in range(3))
+    assert driver.send(2000, tenant="light").lease
+
+
+def test_an_event_at_one_backend_of_a_large_pool_looks_at_that_one_alone():
+    driver = fleet(100, slots=1)
+    tickets = [driver.send() for _ in range(110)]
+    driver.wait(1)
+    driver.dispatch()
+    driver.controller.first_token(tickets[0], driver.now)
+    assert calls_of("closed", driver.dispatch) == 1
+
+
+def test_slots_freed_between_two_rounds_of_a_large_pool_are_all_filled_at_once():
+    driver = fleet(100, slots=1)
+    for _ in range(120):
+        driver.run()
+    driver.wait(1)
+    for ticket in driver.running[:5]:
+        driver.controller.finish(ticket, Outcome.CANCELLED, driver.now)
+    driver.dispatch()
+    assert len(driver.started) == 105
+
+
+def test_a_backend_of_a_large_fleet_remembers_as_much_as_its_cache_holds():
+    prefixes, blocks = fleet(200).backend().prefixes, tuple(range(5000))
+    prefixes.remember(blocks, 256 * len(blocks))
+    assert prefixes.cached_blocks(blocks) == 1_000_000 // 256
+
+
+def test_finding_a_prefix_costs_as_much_with_200_backends_as_with_40():
+    counts, system = [], (1, 2, 3, 4)
+    for size in 40, 200:
+        driver = fleet(size)
+        for backend in driver.controller.backends.values():
+            backend.prefixes.remember(system, 1024)
+        driver.backend("main/7").prefixes.remember((*system, 5), 1280)
+        warmest = driver.controller.registry.pools["main"].whole.warmest
+        request = Request(2048, prefix=(*system, 5, 6, 7, 8), prefix_tokens=2048)
+        assert warmest(request) is driver.backend("main/7")
+        counts.append(lines_in(partial(warmest, request)))
+    assert counts[1] < 1.2 * counts[0]
+
+
+def test_a_prefix_is_found_as_a_pool_grows_large_and_not_once_its_backend_has_left():
+    driver = Driver(policy([pool(), pool("other")]))
+    home, request = driver.backend(), Request(512, prefix=(1, 2), prefix_tokens=512)
+    home.prefixes.remember(request.prefix, 512)
+    pools = driver.controller.registry.pools
+    for number in range(1, 20):
+        driver.add(f"main/{number}", info())
+        driver.add(f"other/{number}", info())
+    assert pools["main"].whole.warmest(request) is home
+    driver.controller.add_backend(home.name, "other", driver.now)
+    assert pools["main"].whole.warmest(request) is None
+    assert pools["other"].whole.warmest(request) is home
 
 
 def test_load_is_level_across_a_large_fleet():

@@ -121,3 +121,16 @@ def test_the_kinds_of_tenants_that_have_gone_quiet_are_forgotten_first(monkeypat
     kinds = [turns.answered(blocks(start, 8), tenant="live").kind for start in starts]
     again = [turns.begin(blocks(start, 4) + blocks(9, 4), tenant="live").kind for start in starts]
     assert all(kind is before for kind, before in zip(again, kinds, strict=True))
+
+
+def test_the_table_grows_and_shrinks_with_the_fleet():
+    turns, prefix = Turns(), SYSTEM + blocks(100, 4)
+    turns.table.size_for(256)
+    session = turns.answered(prefix)
+    for number in range(1, 8200):  # two marks each, which is more than a small fleet keeps
+        turns.begin(SYSTEM + blocks(1000 * number, 4))
+    request = Request(2048, prefix=prefix, prefix_tokens=2048)
+    assert turns.table.find(request)[0] is session
+    turns.table.size_for(2)
+    turns.begin(SYSTEM + blocks(200, 4))
+    assert turns.table.find(request)[0] is None
