@@ -1,6 +1,6 @@
 """What one gateway process does when it is offered more tokens a second than it can carry.
 
-    python -m benchmarks overload [--offered 150000] [--seconds 20] [--cpu-limit 0.5] [--itl 0.3]
+    python -m benchmarks overload [--offered 150000] [--answer-tokens 200] [--cpu-limit 0.5]
 
 A real `weir serve` fronts synthetic backends that are never the limit. Streams arrive at random: at
 a light rate, then at the offered rate, then lightly again. It runs three times: as it is, in front
@@ -13,6 +13,7 @@ has all its tokens, keeps the TTFT and the TPOT, and has no long gap between two
 import argparse
 import asyncio
 import contextlib
+import gc
 import math
 import os
 import random
@@ -35,13 +36,11 @@ from testbed.synthetic import WORD, Backend, Stream, chat_body, fleet, pool_of
 
 BACKENDS = 16
 STEP_S = 0.025
-OUTPUT_TOKENS = (100, 300)
 TTFT_S = 0.4
 TPOT_S = 0.04
 GAP_S = 0.4  # judged but not stated: as long as a client waits for its first token
 LIGHT_TOKENS_PER_S = 4000
 LIGHT_S = 10.0
-SETTLING_S = 8.0  # the longest answer, after which as many end as start
 THROTTLE_PERIOD_S = 0.1  # a container's
 PROMPT = "Tell me about weirs. " * 10
 MODES = ("enforce", "unbatched", "observe")
@@ -85,7 +84,8 @@ class Results:
 
 
 class Clients:
-    def __init__(self, weir: Weir, requests: asyncio.TaskGroup, gap_s: float) -> None:
+    def __init__(self, weir: Weir, requests: asyncio.TaskGroup, tokens: int, gap_s: float) -> None:
+        self._mean_tokens = tokens
         self._gap_s = gap_s
         self._gateway = Upstream(weir.url, connect_timeout_s=60)
         self._requests = requests
@@ -98,13 +98,13 @@ class Clients:
         ends_at = next_at + seconds
         while next_at < ends_at:
             self._requests.create_task(self._ask(results))
-            next_at += self._random.expovariate(tokens_per_s / mean(OUTPUT_TOKENS))
+            next_at += self._random.expovariate(tokens_per_s / self._mean_tokens)
             if (wait_s := next_at - time.monotonic()) > 0:
                 await asyncio.sleep(wait_s)
         return results
 
     async def _ask(self, results: Results) -> None:
-        tokens = self._random.randint(*OUTPUT_TOKENS)
+        tokens = self._random.randint(self._mean_tokens // 2, self._mean_tokens * 3 // 2)
         body = chat_body(f"{self._random.random()} {PROMPT}", tokens)
         stream = CountingStream(self._gateway, body)
         await stream.ended.wait()
@@ -176,9 +176,13 @@ def describe(results: Results, seconds: float) -> dict[str, str]:
 
 
 async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
+    gc.collect()
     figures: dict[str, str] = {}
     slo = {"ttft": TTFT_S, "tpot": TPOT_S, "itl": options.itl}
     route = {"slo": slo, "queue_timeout": options.queue_timeout, "min_share": 0}
+    # Just over the longest answer, after which as many end as start.
+    settling_s = 1.6 * options.answer_tokens * STEP_S
+    limit_s = options.seconds + 3 * settling_s + 160
     async with contextlib.AsyncExitStack() as stack:
         backends = await stack.enter_async_context(fleet(BACKENDS, STEP_S, mode != "unbatched"))
         mode = "observe" if mode == "observe" else "enforce"
@@ -187,15 +191,15 @@ async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
         stack.enter_context(on_cores_apart(weir))
         if options.cpu_limit < 1:
             stack.callback(asyncio.create_task(throttle(weir, options.cpu_limit)).cancel)
-        async with asyncio.timeout(options.seconds + 180), asyncio.TaskGroup() as requests:
-            clients = Clients(weir, requests, options.itl or GAP_S)
+        async with asyncio.timeout(limit_s), asyncio.TaskGroup() as requests:
+            clients = Clients(weir, requests, options.answer_tokens, options.itl or GAP_S)
             before = await clients.offer(LIGHT_TOKENS_PER_S, LIGHT_S)
             statuses = [await weir.status()]
-            await clients.offer(options.offered, SETTLING_S)
+            await clients.offer(options.offered, settling_s)
             with metering(weir, backends, figures):
                 during = await clients.offer(options.offered, options.seconds)
             statuses.append(await weir.status())
-            await clients.offer(LIGHT_TOKENS_PER_S, SETTLING_S)
+            await clients.offer(LIGHT_TOKENS_PER_S, settling_s)
             after = await clients.offer(LIGHT_TOKENS_PER_S, LIGHT_S / 2)
             statuses.append(await weir.status())
 
@@ -221,6 +225,7 @@ async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--offered", type=float, default=150_000, help="tokens a second")
+    parser.add_argument("--answer-tokens", type=int, default=200, help="the mean")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--queue-timeout", default=f"{TTFT_S}s")
     parser.add_argument("--cpu-limit", type=float, default=1, help="cores, by stopping the gateway")
@@ -228,13 +233,15 @@ def main() -> None:
     parser.add_argument("--itl", type=float, help="seconds, stated on the route")
     options = parser.parse_args()
     raise_open_file_limit()
+    gc.disable()  # a collection here would pause every backend and client, and count as a gap
     columns = {mode: uvloop.run(measure(mode, options)) for mode in options.modes}
     rows = [
         {"What": name, **{mode: figures[name] for mode, figures in columns.items()}}
         for name in columns[options.modes[0]]
     ]
     title = (
-        f"{options.offered:,.0f} tokens/s offered, in steps of {STEP_S * 1000:.0f} ms, with "
+        f"{options.offered:,.0f} tokens/s offered, in answers of about {options.answer_tokens} "
+        f"tokens and steps of {STEP_S * 1000:.0f} ms, with "
         f"targets of {TTFT_S * 1000:.0f} ms TTFT and {TPOT_S * 1000:.0f} ms TPOT, "
         f"and no gap over {(options.itl or GAP_S) * 1000:.0f} ms"
     )
