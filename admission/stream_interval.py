@@ -14,7 +14,7 @@ _FROM_BUSY, _FULL_BUSY = 0.5, 0.75
 _MOST_TOKENS = 16  # by then the events of a usual answer cost less than its request
 _RELEASE_S = 5.0  # from the most to 1: about one short answer
 # For a route with no `itl`, at the engine's present pace. Text still seems to flow at this.
-_USUAL_GAP_S = 0.3
+_USUAL_GAP_S = 0.25
 _SHOWN_S = 15.0  # a usual scrape interval
 
 
