@@ -24,12 +24,16 @@ class Steadiness:
         self.aim = 1.0  # the part of a TPOT target to keep to
         self.wander_per_s = 0.0  # the variance that the logarithm of its speed gains
         self._covariance = Ratio(_KEEP, 0.0, _FIRST_WINDOWS)
+        self._mean = Ratio(_KEEP, 0.0)
         self._last_error = 0.0
 
     def observe(self, took_s: float, predicted_s: float) -> None:
         error = min(max(math.log(took_s / predicted_s), -_MOST_ERROR), _MOST_ERROR)
         self._covariance.add(error * self._last_error)
         self._last_error = error
-        variance = max(self._covariance.value, _STEADY**2)
+        self._mean.add(error)
+        # A model that is steadily too slow, as it is meant to be while in doubt, needs no margin.
+        caution = min(self._mean.value, 0.0)
+        variance = max(self._covariance.value - caution**2, _STEADY**2)
         self.wander_per_s = (variance - _STEADY**2) / _SPELL_S
         self.aim = max(math.exp(_DEVIATIONS * (_STEADY - math.sqrt(variance))), _LEAST_AIM)

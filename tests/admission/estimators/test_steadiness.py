@@ -26,3 +26,7 @@ def test_spells_of_another_speed_get_a_margin_until_they_stop():
 def test_one_stall_gets_no_margin_and_no_wandering_takes_all_of_the_target():
     assert after([0.0] * 20 + [3.0] + [0.0] * 5).aim == 1
     assert after([3.0] * 50).aim == 0.7
+
+
+def test_a_model_that_is_steadily_too_slow_gets_no_margin():
+    assert after([-0.15] * 50).aim == 1
