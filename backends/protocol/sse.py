@@ -108,11 +108,11 @@ class StreamReader:
         Half an event is kept back, so that an error event can always follow what was passed on.
         Nothing is passed on once an answer has been cut short.
         """
-        if (
-            self._token_mark in data
+        if (  # `in` would be slower: it first tries to read the bytes as a number
+            data.rfind(self._token_mark) >= 0
             and data.find(b"\n\n") == len(data) - 2
             and self._partial is None
-            and b'"usage":{' not in data
+            and data.find(b'"usage":{') < 0
             and (self._sequences == 1 or _FINISH_MARK not in data)
             and _CARRIAGE_RETURN not in data  # which could end another event within it
         ):
@@ -129,7 +129,7 @@ class StreamReader:
     def close(self) -> bytes:
         """Note that the reply ended in good order. Return what was kept back, if it is wanted."""
         rest, self._partial = bytes(self._partial or b""), None
-        data = _data_of(rest + b"\n\n")
+        data = data_of(rest + b"\n\n")
         if data.startswith(b"{") and not is_whole_json(data) and not self.done:
             self._fail(CUT_SHORT)
             return b""
@@ -176,7 +176,7 @@ class StreamReader:
     def _read_event(self, event: bytes) -> bool:
         """Take note of one event, and return whether to pass it on."""
         self.parsed_events += 1
-        data = _data_of(event)
+        data = data_of(event)
         if not data:
             return True  # a comment, such as a keep-alive
         if self.doubts_ending and (self.withheld or _says_completed(data)):
@@ -317,7 +317,8 @@ def _only_names_role(delta: dict[str, Any] | None) -> bool:
     return [name for name, value in (delta or {}).items() if value] == ["role"]
 
 
-def _data_of(event: bytes) -> bytes:
+def data_of(event: bytes) -> bytes:
+    """Empty for a comment."""
     if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2:
         return event[5:].strip()
     return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))

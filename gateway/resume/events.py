@@ -9,7 +9,7 @@ import msgspec
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 _EVENT = re.compile(rb".*?\n\r?\n|.+", re.DOTALL)
-_DATA = re.compile(rb"^data:(.*)$", re.MULTILINE)
+_OBJECT = msgspec.json.Decoder(dict)
 # What a server's JSON raises when it is not of the shape that vLLM's has.
 MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
@@ -30,13 +30,9 @@ def split_events(data: bytes) -> list[bytes]:
     return _EVENT.findall(data)
 
 
-def data_of(event: bytes) -> bytes:
-    """Empty for a comment."""
-    return b"\n".join(_DATA.findall(event)).strip()
-
-
 def parse(data: bytes) -> Json:
-    return msgspec.json.decode(data, type=dict)
+    parsed: Json = _OBJECT.decode(data)
+    return parsed
 
 
 def encode_chunk(chunk: Json) -> bytes:

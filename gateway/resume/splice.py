@@ -6,13 +6,13 @@ from typing import Protocol
 from admission.request import Usage
 from backends.protocol.answers import CUT_SHORT_REASONS, usage_from
 from backends.protocol.apis import Dialect
+from backends.protocol.sse import data_of
 from gateway.resume.events import (
     DONE,
     MISSHAPEN,
     Json,
     NotResumable,
     OutputKind,
-    data_of,
     encode_chunk,
     encode_named,
     outputs_in,

@@ -15,12 +15,12 @@ import msgspec
 
 from backends.protocol.answers import CUT_SHORT_REASONS
 from backends.protocol.apis import Dialect
+from backends.protocol.sse import data_of
 from gateway.resume.events import (
     MISSHAPEN,
     Json,
     NotResumable,
     OutputKind,
-    data_of,
     outputs_in,
     parse,
     split_events,
@@ -66,6 +66,13 @@ class AnswerPart:
     @property
     def text(self) -> str:
         return msgspec.json.decode(b'"' + self.escaped + b'"', type=str)
+
+
+def _parsed(payload: bytes) -> Json | None:
+    try:
+        return None if payload == b"[DONE]" else parse(payload)
+    except MISSHAPEN:
+        return None
 
 
 def _no_room(size: int) -> bool:
@@ -139,9 +146,14 @@ class Transcript:
         for event in split_events(data) if data else ():
             if not (payload := data_of(event)):
                 passed.append(event)
-            elif self._is_due(payload, failed) or len(self._held) > MAX_HELD_BYTES:
-                passed.append(self.release() + event)
-                self._read_all(passed[-1])
+                continue
+            parsed = _parsed(payload)
+            if self._is_due(payload, parsed, failed) or len(self._held) > MAX_HELD_BYTES:
+                held = self.release()
+                for earlier in map(data_of, split_events(held) if held else []):
+                    self._note(earlier, _parsed(earlier))
+                self._note(payload, parsed)
+                passed.append(held + event)
             else:
                 self._held += event
         if len(self._held) > MAX_HELD_BYTES:
@@ -182,22 +194,23 @@ class Transcript:
             self.outputs += events
             self._add(unread)
 
-    def _read_all(self, events: bytes) -> None:
-        for event in split_events(events):
-            if payload := data_of(event):
-                self.events += 1
-                try:
-                    if not self.spoiled and payload != b"[DONE]":
-                        self._read(parse(payload))
-                except MISSHAPEN:
-                    self._spoil("its events were not as vLLM writes them")
-
-    def _is_due(self, payload: bytes, failed: bool) -> bool:
-        """Whether the client gets this event now, and with it those that are held."""
-        if payload == b"[DONE]":
-            return not failed
+    def _note(self, payload: bytes, event: Json | None) -> None:
+        """The client gets this event."""
+        self.events += 1
+        if self.spoiled or payload == b"[DONE]":
+            return
         try:
-            event = parse(payload)
+            if event is None:
+                raise ValueError
+            self._read(event)
+        except MISSHAPEN:
+            self._spoil("its events were not as vLLM writes them")
+
+    def _is_due(self, payload: bytes, event: Json | None, failed: bool) -> bool:
+        """Whether the client gets this event now, and with it those that are held."""
+        if event is None:
+            return not (failed and payload == b"[DONE]")
+        try:
             if event.get("error") or event.get("type") in ("error", "response.failed"):
                 return False
             if "choices" in event:

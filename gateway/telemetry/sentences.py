@@ -1,5 +1,7 @@
 """Says in a sentence what was decided about a request, and why."""
 
+import math
+
 from admission.denial import Denial
 from admission.request import Outcome, Ticket
 
@@ -88,5 +90,5 @@ def describe_wait_limit(ticket: Ticket) -> str:
 
 
 def format_time(seconds: float) -> str:
-    milliseconds = round(seconds * 1000, 3)
+    milliseconds = (seconds * 1e6 + 0.5) // 1 / 1000 if math.isfinite(seconds) else seconds
     return f"{seconds:.1f} s" if milliseconds >= 999.5 else f"{milliseconds:.3g} ms"
