@@ -44,7 +44,8 @@ log = logging.getLogger(__name__)
 
 FROZEN_PATIENCE_S = 1.0  # an answer on a frozen backend is given this long to show output
 # Python's default of 700 collects every few requests, and soon walks every open stream's objects.
-GC_ALLOCATIONS = 20_000
+# A collection pauses every stream, so the two young generations are small, and the old one's rare.
+GC_THRESHOLDS = (5000, 0, 200)
 
 
 class Gateway:
@@ -249,7 +250,7 @@ def prepare_process(settings: Settings) -> None:
     configure_logging(settings.logging.level, settings.logging.format)
     raise_open_file_limit()
     gc.freeze()
-    gc.set_threshold(GC_ALLOCATIONS)
+    gc.set_threshold(*GC_THRESHOLDS)
 
 
 def serve(settings: Settings, config_path: Path | None = None) -> None:
