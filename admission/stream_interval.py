@@ -11,10 +11,10 @@ from typing import NamedTuple
 # The interval grows from 1 at the first to its most at the second, which is just under where the
 # gateway gate begins. The room between is for the streams that were started before the load rose.
 _FROM_BUSY, _FULL_BUSY = 0.5, 0.75
-_MOST_TOKENS = 16  # by then the events of a usual answer cost less than its request
+_MOST_TOKENS = 32  # by then the events of a usual answer cost less than its request
 _RELEASE_S = 5.0  # from the most to 1: about one short answer
-# For a route with no `itl`, at the engine's present pace. Text still seems to flow at this.
-_USUAL_GAP_S = 0.25
+# For a route with no `itl`, at the engine's present pace. Text in such bursts beats a refusal.
+_USUAL_GAP_S = 0.5
 _SHOWN_S = 15.0  # a usual scrape interval
 
 

@@ -7,7 +7,7 @@ a light rate, then at the offered rate, then lightly again. It runs three times:
 of backends that take no `stream_interval`, and in observe mode, which admits everything.
 
 The gateway has one core, and the clients and backends share another. An answer is in target if it
-has all its tokens, keeps the TTFT and the TPOT, and has no long gap between two events.
+has all its tokens, and keeps the TTFT, the TPOT and any `--itl`. Gaps are reported in any case.
 """
 
 import argparse
@@ -38,7 +38,6 @@ BACKENDS = 16
 STEP_S = 0.025
 TTFT_S = 0.4
 TPOT_S = 0.04
-GAP_S = 0.4  # judged but not stated: as long as a client waits for its first token
 LIGHT_TOKENS_PER_S = 4000
 LIGHT_S = 10.0
 THROTTLE_PERIOD_S = 0.1  # a container's
@@ -192,7 +191,7 @@ async def measure(mode: str, options: argparse.Namespace) -> dict[str, str]:
         if options.cpu_limit < 1:
             stack.callback(asyncio.create_task(throttle(weir, options.cpu_limit)).cancel)
         async with asyncio.timeout(limit_s), asyncio.TaskGroup() as requests:
-            clients = Clients(weir, requests, options.answer_tokens, options.itl or GAP_S)
+            clients = Clients(weir, requests, options.answer_tokens, options.itl or math.inf)
             before = await clients.offer(LIGHT_TOKENS_PER_S, LIGHT_S)
             statuses = [await weir.status()]
             await clients.offer(options.offered, settling_s)
@@ -242,7 +241,7 @@ def main() -> None:
     title = (
         f"{options.offered:,.0f} tokens/s offered, in answers of about {options.answer_tokens} "
         f"tokens and steps of {STEP_S * 1000:.0f} ms, with "
-        f"targets of {TTFT_S * 1000:.0f} ms TTFT and {TPOT_S * 1000:.0f} ms TPOT, "
-        f"and no gap over {(options.itl or GAP_S) * 1000:.0f} ms"
+        f"targets of {TTFT_S * 1000:.0f} ms TTFT and {TPOT_S * 1000:.0f} ms TPOT"
+        + (f", and no gap over {options.itl * 1000:.0f} ms" if options.itl else "")
     )
     print_table(title, rows)

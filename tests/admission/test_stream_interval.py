@@ -108,16 +108,16 @@ def test_a_few_streams_are_not_what_keeps_a_loop_busy():
 @pytest.mark.parametrize(
     ("pace", "itl_s", "timeout_s", "expected"),
     [
-        (PACE._replace(step_s=0.024), None, TIMEOUT_S, (10, 10)),
-        (PACE._replace(step_s=0.005), None, TIMEOUT_S, (16, 16)),
-        (PACE._replace(step_s=0.2, full_step_s=0.3), None, TIMEOUT_S, None),
+        (PACE._replace(step_s=0.024), None, TIMEOUT_S, (20, 20)),
+        (PACE._replace(step_s=0.005), None, TIMEOUT_S, (32, 32)),
+        (PACE._replace(step_s=0.3, full_step_s=0.4), None, TIMEOUT_S, None),
         (PACE, 0.3, TIMEOUT_S, (4, 4)),
         (PACE, 0.1, TIMEOUT_S, None),
         (PACE, 1.0, TIMEOUT_S, (14, 14)),
         (PACE, None, 0.5, (3, 3)),
         (PACE._replace(streams=3), None, TIMEOUT_S, (3, 3)),
-        (PACE._replace(tokens_per_event=4.1), None, TIMEOUT_S, (8, 2)),
-        (PACE._replace(tokens_per_event=8), None, TIMEOUT_S, None),
+        (PACE._replace(tokens_per_event=4.1), None, TIMEOUT_S, (20, 5)),
+        (PACE._replace(tokens_per_event=16), None, TIMEOUT_S, None),
     ],
 )
 def test_a_streams_interval_keeps_within_its_gap(pace, itl_s, timeout_s, expected):
