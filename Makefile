@@ -5,16 +5,25 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 NODE_SDKS := tests/node/node_modules/has-sdks
 
-.PHONY: help demo test lint format docs fuzz contract installs deploy-checks longrun bench bench-smoke
+SOURCES := pyproject.toml hatch_build.py $(shell find admission backends capacity gateway -type f -not -name '*.pyc')
 
-help: ## List the targets. ARGS="..." is passed on to the program that a target runs
+.PHONY: help demo test lint format docs fuzz contract contract-quick rig installs deploy-checks longrun bench bench-smoke
+
+help: ## List the targets. ARGS="..." is passed on, and COMPILED=1 runs the wheel's compiled code
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
+
+ifdef COMPILED
+test contract contract-quick longrun bench: build/wheel
+test contract contract-quick longrun bench: export PYTHONPATH := $(CURDIR)/build/wheel
+test contract contract-quick longrun bench: export PYTHONSAFEPATH := 1
+test contract contract-quick longrun bench: export PYTEST_ADDOPTS += -o pythonpath=
+endif
 
 demo: $(VENV)/has-weir ## Run the gateway over simulated replicas and traffic
 	@exec $(BIN)/weir demo $(ARGS)
 
 test: $(VENV)/has-dev-tools $(NODE_SDKS) ## Run the tests that need no vLLM
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/has-dev-tools ## Check style, types and layers
 	$(BIN)/ruff check
@@ -34,13 +43,15 @@ fuzz: $(VENV)/has-dev-tools ## Fuzz the parsers, for three minutes each
 	@$(PIP) install atheris
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-contract: $(VENV)/has-dev-tools $(NODE_SDKS) ## Test against real vLLM with a modelled GPU, and llama.cpp (Linux; installs 4 GB)
-	tests/rig/install.sh
+contract: $(VENV)/has-dev-tools $(NODE_SDKS) rig ## Test against real vLLM with a modelled GPU, and llama.cpp (Linux; installs 4 GB)
 	PYTHON=$(PYTHON) tests/llamacpp/install.sh
 	$(BIN)/pytest -m vllm -v $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks haproxy-race vllm)
 
-installs: $(VENV)/has-dev-tools ## Install from a wheel and from git, and run Weir from there
+contract-quick: $(VENV)/has-dev-tools $(NODE_SDKS) rig ## Run those of them that share two vLLM servers, in a few minutes
+	$(BIN)/pytest -m 'vllm and not slow' -v $(ARGS)
+
+installs: build/wheel ## Install from a wheel and from git, and run Weir from there
 	$(BIN)/pytest -m installs -v $(ARGS)
 
 deploy-checks: $(VENV)/has-dev-tools ## Check the Helm chart, Compose and the Dockerfile's steps
@@ -63,6 +74,16 @@ bench: $(VENV)/has-dev-tools ## List the benchmarks, or run one: ARGS="scale --s
 
 bench-smoke: $(VENV)/has-dev-tools ## Check that each benchmark still runs, at its smallest size
 	$(BIN)/python -m benchmarks.smoke $(ARGS)
+
+rig:
+	tests/rig/install.sh
+
+# Built by way of the source distribution, as a release is, and unpacked.
+build/wheel: $(SOURCES) | $(VENV)/has-dev-tools
+	@echo "Compiling Weir into $@"
+	@rm -rf $@ build/dist && mkdir -p build
+	@WEIR_COMPILE=1 $(BIN)/python -m build --outdir build/dist > build/log 2>&1 || { cat build/log; exit 1; }
+	@$(BIN)/python -m zipfile --extract build/dist/*.whl $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

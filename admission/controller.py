@@ -438,9 +438,8 @@ class Controller:
             ticket.retry_after_s = self.retry_after_s(now, job)
         if ticket.request.prefix:
             self.sessions.leave_line(ticket)
-            self.sessions.tracker.ended(
-                ticket, outcome, cast(Ledger, ticket.lease and ticket.lease.backend), now
-            )
+            backend = cast(Ledger, ticket.lease.backend) if ticket.lease else None
+            self.sessions.tracker.ended(ticket, outcome, backend, now)
         self._intake.forget(ticket)
         self._end(ticket, outcome, now)
 

@@ -29,7 +29,7 @@ class Leases:
         ticket.output_tokens = carried_tokens + own_tokens
         tokens = ticket.output_tokens / reservation.sequences
         if ticket.request.max_tokens and tokens > ticket.request.max_tokens:
-            tokens = ticket.request.max_tokens
+            tokens = float(ticket.request.max_tokens)
         completed = outcome is Outcome.COMPLETED
         worked = completed or outcome in (Outcome.CANCELLED, Outcome.CLIENT_STALLED)
         if worked and reservation.max_tokens > 1 and tokens > 0:

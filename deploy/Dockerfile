@@ -2,6 +2,8 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
+# Without a compiler Weir still installs, and uses more CPU.
+RUN ! command -v apt-get || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
 COPY . /src
 RUN python -m venv /opt/weir
 RUN /opt/weir/bin/pip install --no-cache-dir --disable-pip-version-check /src

@@ -16,6 +16,11 @@ def pytest_configure():
         del os.environ[name]
 
 
+def pytest_collection_modifyitems(items):
+    if os.environ.get("COMPILED"):
+        items[:] = [item for item in items if not item.get_closest_marker("uncompiled")]
+
+
 def pytest_asyncio_loop_factories():
     """Production's loop, whose transports differ from asyncio's in ways that matter."""
     return {"uvloop": uvloop.new_event_loop}

@@ -17,24 +17,27 @@ def run(*command, cwd):
     subprocess.run([str(word) for word in command], cwd=cwd, check=True)
 
 
-def wheel(directory):
-    """Built by way of the source distribution, as a release is."""
-    run(sys.executable, "-m", "build", "--outdir", directory, ROOT, cwd=directory)
-    return next(directory.glob("*.whl"))
+def wheel():
+    """The one that `make installs` has built."""
+    [built] = (ROOT / "build/dist").glob("*.whl")
+    return built, "(compiled)"
 
 
-def git_url(directory):
+def git_url_with_no_compiler():
     require_program("git", "apt-get install git")
-    return f"git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}", "(not compiled)"
 
 
-@pytest.fixture(scope="module", params=[wheel, git_url])
+@pytest.fixture(scope="module", params=[wheel, git_url_with_no_compiler])
 def weir(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("install")
-    source = request.param(directory)
+    source, kind = request.param()
     run(sys.executable, "-m", "venv", "venv", cwd=directory)
-    run(directory / "venv/bin/pip", "install", "--quiet", "--no-compile", source, cwd=directory)
-    return directory / "venv/bin/weir"
+    pip = ["env", "CC=no-such-compiler", "PYTHONPATH=", directory / "venv/bin/pip"]
+    run(*pip, "install", "--quiet", "--no-compile", source, cwd=directory)
+    weir = directory / "venv/bin/weir"
+    assert kind in subprocess.check_output([weir, "--version"], env={}, text=True)
+    return weir
 
 
 @pytest.mark.parametrize("command", ["demo", "serve"])

@@ -11,11 +11,12 @@ answers that outlive it, and the table starts again when they do.
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats: TypeAlias = NDArray[np.float64]
 
 # Lengths are counted in these buckets: single tokens at first, then 12% wide, up to a million.
 _EDGES = np.concatenate([np.arange(8.0), 8 * 1.12 ** np.arange(105)])

@@ -283,7 +283,7 @@ class Ledger:
         chunk, tokens = self.chunk_tokens, reservation.prefill_tokens
         owed_tokens = self.prefill.owed_tokens / self.spec.engines
         owed_s = self.prefill.owed_s / self.spec.engines
-        steps: float = math.ceil(tokens / chunk)
+        steps = float(math.ceil(tokens / chunk))
         if self.reservations or not self.idle or self.observed.correction.foreign_sequences:
             steps = max(_PIPELINE_STEPS + steps, 0.5 + (owed_tokens + tokens) / chunk)
         reservation.ahead = Ahead(steps, owed_tokens, owed_s)

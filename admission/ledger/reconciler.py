@@ -152,7 +152,7 @@ class Reconciler:
         tokens = change(before.generated_tokens_total, load.generated_tokens_total)
         if steps and tokens and backend.decoding:  # sequences that others run make tokens too
             sequences = min(sequences, 1.25 * tokens / steps - backend.decoding)
-        sequences = max(0, round(sequences))
+        sequences = float(max(0, round(sequences)))
         excess_tokens = surcharge_tokens = discount = 0.0
         decoding_tokens = backend.decoding_kv_tokens - backend.shared_kv_tokens
         if load.kv_usage is not None and (capacity := backend.spec.kv_capacity) and load != before:
@@ -225,7 +225,7 @@ class Reconciler:
         # The streams that are seen running bound what a wrong gauge can make of the batch.
         running = min(load.running, backend.decoding + backend.foreign_sequences)
         if running < _NEARLY_ALL * backend.watched and (load.kv_usage or 0) < _FULL_USAGE:
-            running = backend.watched
+            running = float(backend.watched)
         backend.slots.observe(round(running), now, queueing=queueing)
         self._observed.in_doubt = queueing or bool(overdue)
 

@@ -108,7 +108,7 @@ def prepare_for_queue(
     ticket = job.ticket
     job.prefer(None)
     if not backends:
-        job.prefill_tokens = ticket.request.prompt_tokens - job.cached_tokens
+        job.prefill_tokens = float(ticket.request.prompt_tokens - job.cached_tokens)
         return
     warmest, saving_s = backends[0], 0.0
     if ticket.request.prefix and len(backends) > 1:

@@ -39,20 +39,20 @@ _QUIET_S = 30.0
 
 _EASE_PREFILL = "ease prefill: a larger max_num_batched_tokens, a pool for long prompts"
 _PACED, _LOOSEN_TPOT = "prefill, which is paced to keep TPOT", "loosen the TPOT target"
-SLOTS = Gate(
+SLOTS: Gate = Gate(
     "slots",
     "it needed {needed:,.0f} sequence slots of {limit:,.0f}",
     "sequence slots",
     "raise max_num_seqs, wherever it is set",
     opens_as_answers_end=True,
 )
-TOKEN_BUDGET = Gate(
+TOKEN_BUDGET: Gate = Gate(
     "token_budget",
     "{needed:,.0f} prompt tokens awaited prefill, of at most {limit:,.0f}",
     "prefill",
     _EASE_PREFILL,
 )
-KV = Gate(
+KV: Gate = Gate(
     "kv",
     "KV use would have peaked at {needed:,.0f} tokens, against a limit of {limit:,.0f}",
     "KV cache",
@@ -60,13 +60,13 @@ KV = Gate(
     reused_for_steps=4,  # a projected peak moves slowly until an answer ends
     opens_as_answers_end=True,
 )
-ADAPTERS = Gate(
+ADAPTERS: Gate = Gate(
     "adapters",
     "the batch would have had {needed:,.0f} LoRA adapters, of at most {limit:,.0f}",
     "the adapters that a batch may mix",
     "raise vLLM's --max-loras",
 )
-DECODE_STEP = Gate(
+DECODE_STEP: Gate = Gate(
     "decode_step",
     "a step would have taken {needed}, against a limit of {limit}",
     "decode speed",
@@ -75,21 +75,21 @@ DECODE_STEP = Gate(
     reused_for_steps=4,
     opens_as_answers_end=True,
 )
-PACING = Gate(
+PACING: Gate = Gate(
     "pacing",
     "prefill was {over} ahead of what running answers' TPOT allows",
     _PACED,
     _LOOSEN_TPOT,
     in_seconds=True,
 )
-TPOT = Gate(
+TPOT: Gate = Gate(
     "tpot",
     "its prefill would have spoiled {needed:.2f} answers' TPOT, of at most {limit:.2f}",
     _PACED,
     _LOOSEN_TPOT,
     cleared_by_release=False,
 )
-TTFT = Gate(
+TTFT: Gate = Gate(
     "ttft",
     "its first token was predicted at {needed}, against a target of {limit}",
     "prefill",

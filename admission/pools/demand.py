@@ -140,7 +140,9 @@ class PoolDemand:
         backends = (pool.usable or self._former or pool.backends)[:8]
         # Replicas of different speeds add up by what each can carry.
         needs = [_replicas_needed(demands, backend, now) for backend in backends]
-        replicas = len(needs) / sum(1 / need for need in needs) if needs and all(needs) else 0.0
+        replicas = (
+            len(needs) / math.fsum(1 / need for need in needs) if needs and all(needs) else 0.0
+        )
         # Until answers have ended their length is unknown, but what they hold is not.
         return max(replicas, sum(self._held(backend, own=True) for backend in pool.backends))
 

@@ -58,7 +58,7 @@ class PoolState:
                 backend.set_ranks(servers.setdefault(server, []))
                 backend.ranks.append(backend)
         if known := [backend for backend in self.backends if backend.info is not None]:
-            self.ranks = len(known) / sum(1 / backend.spec.info.ranks for backend in known)
+            self.ranks = len(known) / math.fsum(1 / backend.spec.info.ranks for backend in known)
         self.demand.set_members(
             PoolMembers(
                 self.name, self.backends, self.usable, self.owner_routes, self.pool.scale_to_zero

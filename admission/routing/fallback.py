@@ -23,6 +23,7 @@ from admission.scheduling.waiting import WaitingRoom
 # Only for these may another model answer: its embeddings or scores would not be comparable.
 _OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _GENERATING_PATHS = (*_OPENAI_PATHS, "/v1/messages")
+_HOSTED_PATHS = (*_OPENAI_PATHS, "/v1/embeddings")
 # With no `fallback_after`: this part of the TTFT target, which leaves the fallback the rest.
 _AFTER_SHARE = 0.5
 _AFTER_S = 1.0  # and with no target
@@ -124,7 +125,7 @@ class Fallbacks:
                 continue
             asked = job.constraints.model
             model = fallback_model(self._policy, fallback, pool, asked)
-            if pool.pool.hosted and request.path not in (*_OPENAI_PATHS, "/v1/embeddings"):
+            if pool.pool.hosted and request.path not in _HOSTED_PATHS:
                 continue
             if model != asked and not (
                 request.path in _GENERATING_PATHS and self._may_use(request.tenant, model)

@@ -74,6 +74,7 @@ class UpstreamCall:
 class UpstreamConnection(asyncio.Protocol):
     """The parser's callbacks only record. The receiver is called once the read is parsed."""
 
+    __deletable__ = ("_parser",)
     transport: asyncio.Transport
 
     def __init__(self, keep: Callable[["UpstreamConnection"], None]) -> None:

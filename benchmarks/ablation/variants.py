@@ -1,5 +1,6 @@
 """Admission's special rules, each with a way to turn it off, and its numbers in groups."""
 
+import inspect
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -144,6 +145,8 @@ def variants() -> list[str]:
 @contextmanager
 def applied(changes: Changes) -> Iterator[None]:
     """Also in the modules that imported a changed name."""
+    if not inspect.isfunction(resolve_name("admission.controller.Controller.submit")):
+        raise SystemExit("Compiled code cannot be patched. Run this without COMPILED=1.")
     modules = [module for name, module in sys.modules.items() if name.startswith("admission.")]
     with ExitStack() as stack:
         for name, value in changes.items():

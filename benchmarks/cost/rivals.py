@@ -57,7 +57,7 @@ async def start_proxies(
             continue
         for python in options.python:
             label = name if len(options.python) == 1 else f"{name} on {python}"
-            starters[label] = running_weir([python, "-m", "gateway"], backends, most_streams)
+            starters[label] = running_weir([python, "-P", "-m", "gateway"], backends, most_streams)
     return {name: await started.enter_async_context(each) for name, each in starters.items()}
 
 

@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import io
 import os
 import signal
 import sys
+from importlib.machinery import ExtensionFileLoader
 from typing import Annotated, Any
 
 import typer
@@ -49,7 +51,10 @@ def _with_bare_switches(params: list[Any]) -> list[Any]:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print("weir", importlib.metadata.version("weir-gateway"))
+        spec = importlib.util.find_spec("admission.controller")
+        compiled = spec is not None and isinstance(spec.loader, ExtensionFileLoader)
+        version = importlib.metadata.version("weir-gateway")
+        print(f"weir {version} ({'compiled' if compiled else 'not compiled'})")
         raise typer.Exit
 
 

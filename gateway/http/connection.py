@@ -46,6 +46,7 @@ class ConnectionOwner(Protocol):
 
 
 class ClientConnection(asyncio.Protocol):
+    __deletable__ = ("_parser",)
     transport: asyncio.Transport
 
     def __init__(self, server: ConnectionOwner, slot: Slot) -> None:

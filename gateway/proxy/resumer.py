@@ -40,6 +40,8 @@ class Leg(Protocol):
 class Resumer:
     """Admission's `Pausable`."""
 
+    __deletable__ = ("ticket", "_headers_for", "_body")
+
     def __init__(
         self, services: Services, body: Body, headers_for: Callable[[Ticket], Headers]
     ) -> None:
@@ -81,7 +83,8 @@ class Resumer:
     def close(self) -> None:
         self._drop()
         self.leg = None
-        vars(self).pop("ticket", None)  # which refers to this, and lives on
+        if hasattr(self, "ticket"):
+            del self.ticket  # which refers to this, and lives on
         del self._headers_for, self._body
 
     def _drop(self) -> None:
@@ -255,7 +258,8 @@ class Resumer:
 class _Planning:
     """Like an attempt, it can be interrupted, and ends if its backend is ejected."""
 
-    committed, streams = False, True
+    committed = False
+    streams = True
 
     def __init__(
         self, resumer: Resumer, backend: Backend, side: SideCalls, calls: Calls[Continuation]

@@ -12,6 +12,8 @@ from admission.policy import Match, Tenant
 from admission.request import Outcome, Request
 from tests.admission.driver import Driver, info, policy, pool, route
 
+pytestmark = pytest.mark.uncompiled
+
 
 def fleet(size, **settings):
     return Driver(policy([pool(**settings)]), {f"main/{n}": info() for n in range(size)})

@@ -94,9 +94,10 @@ async def test_the_dockerfiles_steps_give_a_gateway_that_passes_its_health_check
         if line.startswith("!"):
             copy = shutil.copytree if (ROOT / line[1:]).is_dir() else shutil.copy
             copy(ROOT / line[1:], tmp_path / "src" / line[1:])
-    make_venv, install, _add_user = (here(shlex.split(step)) for step in instructions("RUN"))
+    _compiler, make_venv, install, _user = (here(shlex.split(step)) for step in instructions("RUN"))
+    assert (tmp_path / "src/hatch_build.py").exists()
     run(sys.executable, *make_venv[1:])
-    run(*install)
+    run("env", "WEIR_COMPILE=0", *install, "--no-compile")  # `make installs` tries the compiler
     shutil.rmtree(tmp_path / "src")
 
     replica = await start_replica()

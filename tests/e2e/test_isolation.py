@@ -11,7 +11,6 @@ import trustme
 
 from admission.request import Event
 from gateway.config.load import settings_from_text
-from gateway.http.connection_limit import ConnectionLimit
 from gateway.http.listener import raise_open_file_limit
 from gateway.proxy.loop_share import QUANTUM
 from tests.harness import GatewayProcess, chat, wait_until, with_addresses
@@ -163,7 +162,8 @@ async def test_tls_handshakes_that_never_end_give_way_too(stage, tmp_path):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     s = await stage(f"tls: {{cert_file: {pem}, key_file: {pem}}}\ntimeouts: {{header: 10m}}")
     limit = s.gateway.services.connections
-    ConnectionLimit.__init__(limit, lambda: 16)
+    limit._most = lambda: 16
+    limit.refresh()
     silent = [await s.connect() for _ in range(16)]
     trusting = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
     port = int(s.url.rpartition(":")[2])

@@ -111,13 +111,10 @@ async def test_a_refusal_is_raised_with_its_status_and_cause(
 @pytest.mark.parametrize("timeout_s", [0.3, 1.0])
 async def test_a_request_is_shed_before_its_sdks_timeout(ask, stage, timeout_s):
     s = await full_stage(stage, "routes: [{queue_timeout: 1h}]")
-    waits_s, submit = [], s.gateway.controller.submit
-
-    def watched(request, now, **more):
-        waits_s.append(request.max_wait_s)
-        return submit(request, now, **more)
-
-    s.gateway.controller.submit = watched
+    waits_s = []
+    s.gateway.controller.subscribe(
+        Event.END, lambda ticket: waits_s.append(ticket.request.max_wait_s)
+    )
 
     for result in await ask(s.url, bodies(), timeout_s=timeout_s):
         assert result.status == 429 and int(result.headers["retry-after-ms"]) > 0

@@ -8,6 +8,7 @@ import pytest
 from admission.policy import Match, Pool, Slo, TokenRange
 from admission.signals import EngineLoad
 from capacity.engine import EngineSettings
+from capacity.simulation import weir
 from capacity.simulation.fleet import ReplicaSpec
 from capacity.step_model import StepModel
 from capacity.workloads import WORKLOADS, Arrival, Group, Lengths, Schedule
@@ -121,31 +122,34 @@ def test_targets_hold_with_gauges_and_no_counters():
     assert run.total.kept > 0.95 and run.total.work > 0.7
 
 
-def sized_as(prompt_tokens):
-    def plan(_, controller):
-        submit = controller.submit
-        controller.submit = lambda request, *rest: submit(
-            replace(request, prompt_tokens=prompt_tokens), *rest
-        )
+@pytest.fixture
+def size_as(monkeypatch):
+    """Makes the gateway's estimate of every prompt this many tokens."""
+    true = weir._request
+    return lambda tokens: monkeypatch.setattr(
+        weir, "_request", lambda *given: replace(true(*given), prompt_tokens=tokens)
+    )
 
-    return plan
 
-
-def test_targets_hold_when_images_are_of_any_size():
+def test_targets_hold_when_images_are_of_any_size(size_as):
     """An image counts for a fixed number of tokens, whatever the model makes of it."""
     rng = random.Random(1)
     schedule = traffic(group=Group("images", Lengths(100), Lengths(120, 0.5)))
     arrivals = [replace(each, prompt_tokens=rng.randint(300, 4000)) for each in schedule.arrivals]
 
-    run, _, _ = simulate(Schedule(arrivals), slo=Slo(0.6, 0.04), before=sized_as(1100))
+    size_as(1100)
+    run, _, _ = simulate(Schedule(arrivals), slo=Slo(0.6, 0.04))
     assert run.total.kept > 0.95 and run.total.work > 0.7
 
 
 @pytest.mark.parametrize("gap_s", [0.003, 0.04])
 @pytest.mark.parametrize("slowdown", [1, 3, 6])
 @pytest.mark.parametrize("estimate", [230, 250])
-def test_a_burst_of_prompts_that_are_all_underestimated_preempts_nothing(estimate, slowdown, gap_s):
+def test_a_burst_of_prompts_that_are_all_underestimated_preempts_nothing(
+    estimate, slowdown, gap_s, size_as
+):
+    size_as(estimate)
     burst = Schedule([Arrival(1 + n * gap_s, 280, 250, max_tokens=250) for n in range(30)])
     replica = ReplicaSpec("main", EngineSettings(32, 2048, 8192), StepModel().scaled(slowdown))
-    run, _, _ = simulate(burst, [replica], Slo(), (0, 60), before=sized_as(estimate))
+    run, _, _ = simulate(burst, [replica], Slo(), (0, 60))
     assert run.total.served == 30 and run.preemptions == 0

@@ -1,12 +1,14 @@
 """The dashboard in real Chromium, against a live gateway."""
 
 import asyncio
+import math
 import re
 
 import pytest
 from playwright.async_api import expect
 from rich.console import Console
 
+from admission.request import Event
 from gateway.admin.terminal import render_status
 from gateway.config.load import settings_from_text
 from gateway.telemetry.snapshot import take_snapshot
@@ -338,8 +340,7 @@ async def test_what_retries_resumes_and_fallbacks_hide_from_clients_is_shown(
 async def test_sessions_read_the_same_on_the_page_in_metrics_and_in_the_terminal(
     page, start_replica, start_gateway, http, monkeypatch
 ):
-    monkeypatch.setattr("admission.sessions.session.Session.is_worth_holding", True)
-    monkeypatch.setattr("admission.sessions.session.Session.chance_to_stay", lambda *_: 1.0)
+    monkeypatch.setattr("admission.sessions.pauses._REFIT_S", math.inf)
     replica = await start_replica(kv_cache_tokens=4096, max_model_len=4096)
     gateway = await start_gateway(f"""
         health: {{stall_timeout: 10m}}
@@ -350,6 +351,12 @@ async def test_sessions_read_the_same_on_the_page_in_metrics_and_in_the_terminal
     def turn(word):
         return http.post(f"{gateway.url}/v1/chat/completions", json=chat(f"{word} " * 1400))
 
+    def hold_for_ever(ticket):
+        if session := gateway.controller.sessions.tracker.turns.get(ticket):
+            pauses = session.kind.first_pauses
+            pauses.hold_s, pauses._chances = math.inf, [1.0] * 25
+
+    gateway.controller.subscribe(Event.GRANT, hold_for_ever)
     await turn("red")
     replica.freeze()
     turns = [asyncio.ensure_future(turn(word)) for word in ("sea", "oak", "fog", "sun")]

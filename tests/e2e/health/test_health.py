@@ -217,7 +217,7 @@ async def test_a_lack_of_local_ports_or_files_ejects_nothing(
         raise OSError(shortage, os.strerror(shortage))
 
     with monkeypatch.context() as patch:
-        patch.setattr(upstream, "_open", lacking)
+        patch.setattr(upstream._addresses, "get", lacking)
         upstream.close()
         gateway.fleet.report_failure(backend, Failure.SERVER_ERROR)  # so that it is probed
         assert await statuses(http, gateway, 3) == {429}
