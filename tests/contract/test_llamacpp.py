@@ -19,7 +19,7 @@ from tests.harness import WEIR, Program, free_port, wait_until
 from tests.llamacpp.load import Load
 from tests.llamacpp.server import MODEL, SLOT_TOKENS, SLOTS, RealLlamaCpp
 
-pytestmark = contract
+pytestmark = [*contract, pytest.mark.slow]
 
 TARGET_STEPS = 4  # of one request alone
 WARM_UP, CAP_WINDOW, WEIR_WINDOW = 1.5, 7, 50  # in the times that one request takes alone

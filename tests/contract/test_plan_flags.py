@@ -15,7 +15,7 @@ from capacity.plan.model_sources import load_model
 from tests.capacity.model_configs import DENSE, KINDS, YARN
 from tests.contract.real_vllm import RIG, contract
 
-pytestmark = contract
+pytestmark = [*contract, pytest.mark.slow]
 
 FP8_KV = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
 # Name: the configuration, the layout, the options and --kv-cache-dtype.

@@ -9,7 +9,7 @@ from tests.contract.real_vllm import MAX_NUM_SEQS, MODEL, RealVllm, contract, ga
 from tests.harness import chat, wait_until
 from tests.otlp import Receiver
 
-pytestmark = contract
+pytestmark = [*contract, pytest.mark.slow]
 
 ADAPTER = {
     "peft_type": "LORA",

@@ -10,7 +10,7 @@ from tests.contract.load import WHOLE, ask, closed_loop
 from tests.contract.real_vllm import contract, gateway_config
 from tests.harness import WEIR, Program, metric, wait_until
 
-pytestmark = contract
+pytestmark = [*contract, pytest.mark.slow]
 
 CLIENTS = 8
 

@@ -18,6 +18,7 @@ from tests.harness import wait_until
 from tests.long_answers import APIS, Readers
 
 pytestmark = contract
+FATAL_SIGNALS = signal.SIGTERM, signal.SIGKILL
 
 STREAMS = 8  # on each API
 TOKENS = 180  # so many streams of this length just fit in the cache
@@ -58,7 +59,10 @@ async def test_a_response_that_ends_by_itself_is_believed(vllms, start_gateway, 
     assert [(each.outcome, each.attempts) for each in tickets] == [(Outcome.COMPLETED, 1)] * 2
 
 
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "fault",
+    [signal.SIGSTOP, *(pytest.param(each, marks=pytest.mark.slow) for each in FATAL_SIGNALS)],
+)
 async def test_no_stream_is_lost_with_its_replica(
     vllms, serve_gateway, http, cleanup, report, fault
 ):
@@ -106,6 +110,7 @@ async def thinkers(tmp_path, cleanup):
     return servers
 
 
+@pytest.mark.slow
 async def test_reasoning_goes_on_and_so_does_the_text_after_it(
     thinkers, serve_gateway, http, cleanup, report
 ):

@@ -11,7 +11,7 @@ from capacity.prompts import filler
 from tests.contract.real_vllm import KV_TOKENS, MODEL, contract, gateway_config
 from tests.harness import wait_until
 
-pytestmark = contract
+pytestmark = [*contract, pytest.mark.slow]
 
 AGENTS = 24
 SYSTEM_TOKENS, TASK_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS = 200, 1200, 80, 12

@@ -17,7 +17,7 @@ from capacity.traffic import Traffic
 from capacity.workloads import Group, Lengths, blend
 from tests.contract.real_vllm import MODEL, RealVllm, contract
 
-pytestmark = contract
+pytestmark = [*contract, pytest.mark.slow]
 
 LONG_FROM_TOKENS = 4096
 QUIET_S = 3  # at the start, for the requests beside the load
