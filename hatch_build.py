@@ -47,6 +47,8 @@ EXCEPT = (
     "admission/signals.py",
     "admission/status.py",
     "admission/stream_interval.py",
+    # It extends an interpreted class that has fields, which corrupts memory if compiled.
+    "gateway/proxy/tenants.py",
     # A connection inspects its handler's coroutine, which has to be Python's own.
     "gateway/proxy/router.py",
     # An ordinary request spends next to no time in these, and each line slows the build.

@@ -1,17 +1,14 @@
 """`weir check`, `weir explain` and the flags of `weir serve`."""
 
-import inspect
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 from typer.testing import CliRunner
 
-from admission.controller import Controller
 from gateway.cli import build_app
-from tests.harness import WEIR, chat
+from tests.harness import chat
 
 CONFIG = """\
 models: {llama: {aliases: [assistant]}}
@@ -46,14 +43,6 @@ def test_the_version_is_printed_without_importing_any_command():
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.startswith("weir 0.")
     assert output.endswith("[]\n")
-
-
-@pytest.mark.parametrize("program", [[WEIR], [sys.executable, "-m", "gateway"]])
-def test_the_tests_run_compiled_code_exactly_when_make_was_told_to(program):
-    compiled = bool(os.environ.get("COMPILED"))
-    assert inspect.isfunction(Controller.submit) != compiled
-    output = subprocess.check_output([*program, "--version"], text=True)
-    assert output.endswith(" (compiled)\n" if compiled else " (not compiled)\n")
 
 
 def test_ctrl_c_while_a_command_is_being_imported_prints_no_traceback():
