@@ -119,7 +119,7 @@ async def test_a_share_returns_when_its_gateway_leaves_or_crashes(
     await wait_until(lambda: shares(staying, crashing) == [3, 3])
 
     monkeypatch.setattr("admission.cluster.allotment.PEER_LIFE_S", 0.3)
-    crashing.cluster._task.cancel()
+    crashing.cluster._leaving = True  # its rounds stop. redis-py may swallow a cancellation
     await wait_until(lambda: shares(staying) == [6])
     assert [gateway.own for gateway in staying.cluster.status().gateways] == [True]
 
