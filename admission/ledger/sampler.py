@@ -169,9 +169,10 @@ class LatencySampler:
             self._time_lone_step(decode_s / (steps or counted), _mean_batch(start, end))
 
     def _judge_steadiness(self, work: Work, took_s: float) -> None:
-        """Misjudged prompts, others' traffic and waits for other ranks are no change of speed."""
+        """Misjudged or evicted prompts, others' traffic and waits for ranks are no new speed."""
         backend, latency = self._backend, self._backend.latency
-        if latency.settled and took_s > 0 and not (backend.ranks or backend.foreign_sequences):
+        unknown_work = backend.ranks or backend.foreign_sequences or backend.session_tokens
+        if latency.settled and took_s > 0 and not unknown_work:
             doubt_s = SIZE_MARGIN * latency.token_s * work.prompt_tokens
             predicted_s = latency.time_s(work)
             nearest_s = min(max(took_s, predicted_s - doubt_s), predicted_s + doubt_s)

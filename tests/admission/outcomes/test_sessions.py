@@ -183,3 +183,13 @@ def test_turns_stay_in_target_when_it_is_compute_that_is_short():
     schedule = WORKLOADS["agents"](12, 70, 2)
     run = play(schedule, routes, window_s=(20, 60), kv_cache_tokens=440_000)
     assert run.total.shed and run.total.kept > 0.93 and run.total.goodput_rps > 8
+
+
+def test_evicted_histories_are_not_taken_for_a_speed_that_wanders():
+    aims = []
+
+    def watch(controller, now):
+        aims.append(controller.backends["main-0"].latency.steadiness.aim)
+
+    play(agents(seed=3), window_s=(20, 80), watch=watch)
+    assert min(aims) == 1
