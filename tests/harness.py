@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -19,11 +21,21 @@ import pytest
 
 from capacity.replica.server import ReplicaServer
 from capacity.replica.settings import ReplicaSettings
-from capacity.tune.process import free_port
 
 ROOT = Path(__file__).parent.parent
 WEIR = str(Path(sys.executable).with_name("weir"))
 PATIENCE_S = 60  # only ever used up by a failing test, so it can suit the slowest machine
+# Below the ports that the kernel hands out, and in a block of this process's own. One of the
+# kernel's could go to another worker's socket before the program that it is meant for has started.
+_FIRST_PORT = 10_000 + os.getpid() % 220 * 100
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 100))
+
+
+def free_port():
+    for port in itertools.islice(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError(f"the hundred ports from {_FIRST_PORT} are all in use")
 
 
 def require_program(name, how_to_get):
