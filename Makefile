@@ -13,10 +13,11 @@ help: ## List the targets. ARGS="..." is passed on, and COMPILED=1 runs the whee
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
 
 ifdef COMPILED
-test contract contract-quick longrun bench: build/wheel
-test contract contract-quick longrun bench: export PYTHONPATH := $(CURDIR)/build/wheel
-test contract contract-quick longrun bench: export PYTHONSAFEPATH := 1
-test contract contract-quick longrun bench: export PYTEST_ADDOPTS += -o pythonpath=
+ON_WHEEL := test contract contract-quick longrun bench
+$(ON_WHEEL): build/wheel
+$(ON_WHEEL): export PYTHONPATH := $(CURDIR)/build/wheel
+$(ON_WHEEL): export PYTHONSAFEPATH := 1
+$(ON_WHEEL): export PYTEST_ADDOPTS += -o pythonpath=
 endif
 
 demo: $(VENV)/has-weir ## Run the gateway over simulated replicas and traffic

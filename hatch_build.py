@@ -69,7 +69,6 @@ MYPY_FLAGS = (
     "--no-site-packages",
     "--ignore-missing-imports",
     "--follow-imports=silent",
-    "--no-warn-return-any",
 )
 
 

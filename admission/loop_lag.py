@@ -176,7 +176,7 @@ class OverloadLimiter:
 
     def try_start(self) -> Denial | None:
         """Call only for a request that wants to start, since a denial is counted."""
-        if self.running < self._ceiling and self.leases_total < self._last_lease:
+        if not self.closed:
             return None
         self._tally.held = True
         return Denial(GATEWAY, self.running + 1, min(self._ceiling, self.running))

@@ -175,7 +175,7 @@ class BackendManager:
 
     def takes_stream_interval(self, backend: Backend) -> bool:
         member = self._members.get(backend.name)
-        if member is None or not self.is_vllm(backend):
+        if member is None or not member.monitor.is_vllm:
             return False
         return member.monitor.takes_stream_interval(time.monotonic())
 

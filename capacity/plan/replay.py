@@ -82,19 +82,17 @@ def default_lane(options: EngineOptions) -> tuple[EngineSettings, StepModel]:
     )
     seqs = options.max_num_seqs or min(usual.max_num_seqs, budget)
     model_len = options.max_model_len or usual.max_model_len
-    kept = _default_kv_tokens(seqs, budget)
-    lost = _default_kv_tokens(usual.max_num_seqs, usual.max_num_batched_tokens) - kept
-    kv_tokens = usual.kv_cache_tokens - lost
+    deployment = simulated_deployment("llama-3.1-8b", "h100", tp=1)
+    kept, usually = (
+        replace(deployment, options=EngineOptions(*limits)).kv_tokens()
+        for limits in [(seqs, budget), (usual.max_num_seqs, usual.max_num_batched_tokens)]
+    )
+    kv_tokens = usual.kv_cache_tokens - (usually - kept)
     if min(kept, kv_tokens) <= 0:
         raise PlanError("these limits leave no memory for the KV cache")
     return EngineSettings(
         seqs, budget, kv_cache_tokens=kv_tokens, max_model_len=model_len
     ), StepModel()
-
-
-def _default_kv_tokens(seqs: int, budget: int) -> int:
-    deployment = simulated_deployment("llama-3.1-8b", "h100", tp=1)
-    return replace(deployment, options=EngineOptions(seqs, budget)).kv_tokens()
 
 
 def replay(

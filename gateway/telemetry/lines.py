@@ -32,7 +32,7 @@ class LineWriter:
     def write(self, line: bytes, even_if_full: bool = False) -> bool:
         """Queue one line, given without its line ending. False if it was dropped."""
         with self._lock:
-            if self._pending_bytes >= self._max_pending_bytes and not even_if_full:
+            if self.is_full and not even_if_full:
                 self.dropped_total += 1
                 return False
             self._pending.append(line)

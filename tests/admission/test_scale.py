@@ -19,25 +19,19 @@ def fleet(size, **settings):
     return Driver(policy([pool(**settings)]), {f"main/{n}": info() for n in range(size)})
 
 
+def calls_by_name(action):
+    events = Counter()
+    sys.setprofile(lambda frame, event, _: events.update([(event, frame.f_code.co_qualname)]))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return Counter({name: count for (event, name), count in events.items() if event == "call"})
+
+
 def calls_in(action):
     """The Python calls that it makes: a measure of work that needs no clock."""
-    events = Counter()
-    sys.setprofile(lambda frame, event, argument: events.update([event]))
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return events["call"]
-
-
-def calls_of(name, action):
-    names = Counter()
-    sys.setprofile(lambda frame, event, argument: names.update([(event, frame.f_code.co_name)]))
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return names["call", name]
+    return calls_by_name(action).total()
 
 
 def lines_in(action):
@@ -98,7 +92,7 @@ def test_a_large_pool_judges_no_request_like_one_that_it_has_just_denied():
             assert ticket.waiting and ticket.denial.gate.name == "kv"
             driver.finish(ticket, Outcome.CANCELLED)
 
-    assert calls_of("check_request", pass_by) == 48
+    assert calls_by_name(pass_by)["check_request"] == 48
     assert driver.send(500).lease
 
 
@@ -114,14 +108,20 @@ def test_an_event_at_one_backend_of_a_large_pool_looks_at_that_one_alone():
     driver.wait(1)
     driver.dispatch()
     driver.controller.first_token(tickets[0], driver.now)
-    assert calls_of("closed", driver.dispatch) == 1
+    assert calls_by_name(driver.dispatch)["closed"] == 1
 
 
-def test_slots_freed_between_two_rounds_of_a_large_pool_are_all_filled_at_once():
+def full_with_a_queue():
+    """A hundred backends run one request each, and twenty more wait."""
     driver = fleet(100, slots=1)
     for _ in range(120):
         driver.run()
     driver.wait(1)
+    return driver
+
+
+def test_slots_freed_between_two_rounds_of_a_large_pool_are_all_filled_at_once():
+    driver = full_with_a_queue()
     for ticket in driver.running[:5]:
         driver.controller.finish(ticket, Outcome.CANCELLED, driver.now)
     driver.dispatch()
@@ -169,10 +169,7 @@ def test_load_is_level_across_a_large_fleet():
 
 
 def test_a_slot_freed_anywhere_in_a_large_fleet_is_filled_at_once():
-    driver = fleet(100, slots=1)
-    for _ in range(120):
-        driver.run()
-    driver.wait(1)
+    driver = full_with_a_queue()
     for ticket in driver.running[:20]:
         driver.finish(ticket)
         assert driver.started[-1].lease.backend is ticket.lease.backend
